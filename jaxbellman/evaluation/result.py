@@ -1,0 +1,40 @@
+"""What an evaluation returns."""
+
+import enum
+from typing import NamedTuple
+
+from jaxtyping import Bool, Float, Int
+
+from jaxbellman.numerics.arrays import AnyArray, pytree, static
+
+
+class Status(enum.IntEnum):
+    """How the evaluation of one (policy, gamma) pair ended."""
+
+    CONVERGED = 0
+    STEP_LIMIT = 1  # more steps would help
+    PRECISION_LIMIT = 2  # float64 cannot certify this tolerance
+    INVALID_MODEL = 3
+    INVALID_POLICY = 4
+    INVALID_GAMMA = 5
+
+
+@pytree
+class Evaluation:
+    """One member for each policy (batch shape *B) and each gamma (shape *G)."""
+
+    values: Float[AnyArray, "*B_G S"]
+    expected_return: Float[AnyArray, "*B_G"]  # values weighted by mdp.initial
+    error_bound: Float[AnyArray, "*B_G"]  # on the largest error in values, rounding included
+    converged: Bool[AnyArray, "*B_G"]
+    status: Int[AnyArray, "*B_G"]  # a Status
+    steps: Int[AnyArray, "*B_G"]  # sweeps, plus one for each direct solve
+    method: str = static()
+
+
+class Members(NamedTuple):
+    """The same for flat batches, as compiled code returns it."""
+
+    values: Float[AnyArray, "B G S"]
+    # expected return, error bound, scale, status and steps: one array is quicker to hand over
+    summary: Float[AnyArray, "B G 5"]

@@ -1,0 +1,140 @@
+"""The textbook's objects, step by step: the induced chain, iterative evaluation and returns."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxbellman import inputs
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.model import arguments
+from jaxbellman.model.chains import ChainForm
+from jaxbellman.model.mdp import MDP, tables_of
+from jaxbellman.model.policy import Policy, is_valid, read_policy
+from jaxbellman.model.tables import Tables
+from jaxbellman.numerics import float64, memory
+from jaxbellman.numerics.arrays import AnyArray
+from jaxbellman.operators import V, backup, one_bellman, with_policies
+
+
+def induced_chain(
+    mdp: MDP, policy: Any
+) -> tuple[Float[AnyArray, "*B S S"], Float[AnyArray, "*B S"]]:
+    """P_pi and r_pi. A row of P_pi leaves out ending transitions, and is zero at a terminal state."""
+    policy, shape = inputs.policies(mdp, policy)
+    memory.require(
+        16 * math.prod(shape) * mdp.n_states**2,
+        f"P_pi as a dense array {[*shape, mdp.n_states, mdp.n_states]}",
+        "`evaluate` and `bellman` never form it.",
+    )
+    inputs.check_policies(mdp, policy, shape)
+    form = mdp.structure.explicit_form(deterministic=False)
+    return float64.call(_induced_chain, mdp.operand, form, policy)
+
+
+def _induced_chain(operand: Any, form: ChainForm, raw: Array) -> tuple[Array, Array]:
+    model, shape = tables_of(operand), inputs.batch_shape(raw)
+    lanes = jnp.moveaxis(raw.reshape(math.prod(shape), *raw.shape[len(shape) :]), 0, -1)
+    policy, defect = read_policy(model, lanes)
+    poison = jnp.where(model.valid & is_valid(defect, raw), 1, jnp.nan)
+    matrices = form.build(model, policy).matrices() * poison[:, None, None]
+    rewards = (policy.average(model.rewards) * poison).T
+    return matrices.reshape(*shape, *matrices.shape[1:]), rewards.reshape(*shape, model.n_states)
+
+
+def iterate(
+    mdp: MDP,
+    policy: Any,
+    gamma: Any,
+    steps: int,
+    *,
+    in_place: bool = False,
+    initial_values: Any = None,
+) -> Float[AnyArray, "*B_G steps+1 S"]:
+    """The values before and after each of `steps` sweeps, from zero by default.
+
+    With `in_place`, a sweep goes through the states in order and uses each new value at once.
+    """
+    steps = arguments.count("steps", steps, least=0)
+    n_members = (
+        math.prod(inputs.policies(mdp, policy)[1]) * inputs.gammas(gamma, allow_one=True).size
+    )
+    memory.require(
+        16 * n_members * (steps + 1) * mdp.n_states,
+        f"The history of {steps:,} sweeps",
+        "`evaluate` keeps only the last values.",
+    )
+    start = np.zeros(mdp.n_states) if initial_values is None else initial_values
+    form = mdp.structure.explicit_form(deterministic=False) if in_place else None
+    return with_policies(_history(steps), mdp, policy, gamma, start, "initial_values", form)
+
+
+@functools.lru_cache(256)
+def _history(steps: int) -> Callable[..., Array]:
+    def history(
+        model: Tables, policy: Policy, gamma: Array, start: V, form: ChainForm | None
+    ) -> Array:
+        if form is None:
+            sweep = functools.partial(one_bellman, model, policy, gamma)
+        else:
+            sweep = _in_place_sweep(model, policy, gamma, form)
+        start = jnp.where(model.live, start, 0)
+        _, later = jax.lax.scan(lambda values, _: (sweep(values),) * 2, start, length=steps)
+        return jnp.concatenate([start[None], later])
+
+    return history
+
+
+def _in_place_sweep(
+    model: Tables, policy: Policy, gamma: Array, form: ChainForm
+) -> Callable[[V], V]:
+    """New values of earlier states make it a triangular solve: v' = r + gamma (L v' + U v)."""
+    rewards = policy.average(model.rewards)
+    chain = form.build(model, jax.tree.map(lambda leaf: leaf[..., None], policy))
+    entries = [part[0] for part in chain.entries()]
+    if len(entries) == 1:
+        lower, upper = (
+            jnp.eye(model.n_states) - gamma * jnp.tril(entries[0], -1),
+            jnp.triu(entries[0]),
+        )
+        return lambda values: jax.scipy.linalg.solve_triangular(
+            lower, backup(rewards, gamma, upper @ values), lower=True
+        )
+    rows, columns, weights = entries
+    lower = jnp.where(columns < rows, weights, 0)
+
+    def add_entry(values: V, entry: tuple[Array, ...]) -> tuple[V, None]:
+        row, column, weight = entry
+        return values.at[row].add(gamma * weight * values[column]), None
+
+    def sweep(values: V) -> V:
+        from_old = jax.ops.segment_sum((weights - lower) * values[columns], rows, model.n_states)
+        return jax.lax.scan(add_entry, backup(rewards, gamma, from_old), (rows, columns, lower))[0]
+
+    return sweep
+
+
+def discounted_return(rewards: Any, gamma: Any) -> Float[AnyArray, "*B_G T"]:
+    """G_t = r_t + gamma G_(t+1) for every t of trajectories [*B, T], at every gamma."""
+    rewards = arguments.numbers("rewards", rewards)
+    if rewards.ndim == 0:
+        raise InvalidInputError("rewards is one number; expected a trajectory [..., T]")
+    return float64.call(_discounted_return, rewards, inputs.gammas(gamma, allow_one=True))
+
+
+def _discounted_return(rewards: Array, gamma: Array) -> Array:
+    batch = rewards.shape[:-1]
+    by_time = jnp.moveaxis(rewards, -1, 0).reshape(rewards.shape[-1], *batch, *(1,) * gamma.ndim)
+    gamma = jnp.where((gamma >= 0) & (gamma <= 1), gamma, jnp.nan)
+    _, returns = jax.lax.scan(
+        lambda later, reward: (backup(reward, gamma, later),) * 2,
+        jnp.zeros((*batch, *gamma.shape)),
+        by_time.astype(jnp.float64),
+        reverse=True,
+    )
+    return jnp.moveaxis(returns, 0, -1)

@@ -1,0 +1,117 @@
+"""Checks on concrete numbers, which name the first place that is wrong."""
+
+from collections.abc import Callable
+
+import chex
+import numpy as np
+
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.model.arguments import first, refuse_any, subscript
+from jaxbellman.model.structure import Structure
+from jaxbellman.model.tables import is_stochastic, row_tolerance
+
+
+def assert_stochastic(
+    sums: np.ndarray, tolerance: float, describe: Callable[[tuple[int, ...]], str], advice: str = ""
+) -> None:
+    """Assert that each of `sums` is 1. `describe` names the row that has a given index."""
+    stochastic = np.asarray(is_stochastic(sums, tolerance))
+    try:
+        chex.assert_equal(bool(stochastic.all()), True)
+    except AssertionError:
+        index = first(~stochastic)
+        raise InvalidInputError(
+            f"{describe(index)} sum to {sums[index]:.10g}, not 1.{advice}"
+        ) from None
+
+
+def check_probabilities(structure: Structure, probabilities: np.ndarray) -> None:
+    wrong = ~((probabilities >= 0) & (probabilities < np.inf))
+    wrong &= structure.spread(structure.available)
+    _refuse_outcomes(structure, wrong, "probability", probabilities, "finite and at least 0")
+    with np.errstate(invalid="ignore", over="ignore"):
+        sums = np.where(structure.available, structure.sum_outcomes(probabilities), 1)
+    assert_stochastic(
+        sums,
+        structure.tolerance,
+        lambda pair: f"the probabilities of {structure.place(*pair)}",
+        " Pass normalize=True to rescale rows. Missing mass never ends an episode: use done= or "
+        "terminal= for that, and available= for an action that cannot be taken.",
+    )
+
+
+def check_rewards(structure: Structure, rewards: np.ndarray) -> None:
+    rule = "finite, or -inf for an action that cannot be taken"
+    wrong = ~np.isfinite(rewards)
+    if rewards.ndim != 2:
+        _refuse_outcomes(structure, wrong, "reward", rewards, rule)
+    elif (wrong := wrong & structure.available).any():
+        pair = first(wrong)
+        raise InvalidInputError(
+            f"the reward of {structure.place(*pair)} is {rewards[pair]}; it must be {rule}"
+        )
+
+
+def check_initial(structure: Structure, initial: np.ndarray) -> None:
+    refuse_any(~(initial >= 0), "initial", initial, "a probability must be at least 0")
+    assert_stochastic(
+        np.asarray(initial.sum()), structure.tolerance, lambda _: "the initial probabilities"
+    )
+
+
+def check_every_state_acts(structure: Structure) -> None:
+    stuck = ~structure.available.any(axis=1) & ~structure.terminal
+    if stuck.any():
+        raise InvalidInputError(
+            f"{structure.place(*first(stuck))} has no available action. Give it a transition, or "
+            "list it in terminal= if the episode ends there."
+        )
+
+
+def check_policy(
+    structure: Structure, policy: np.ndarray, offset: int = 0, shape: tuple[int, ...] | None = None
+) -> None:
+    """Check policies [N, S, A] or [N, S]: those from `offset` on in a batch of the given shape."""
+    live = ~structure.terminal
+
+    def name(member: int) -> str:
+        index = np.unravel_index(offset + member, (len(policy),) if shape is None else shape)
+        return subscript("policy", tuple(map(int, index)))
+
+    def refuse(wrong: np.ndarray, message: str) -> None:
+        if wrong.any():
+            member, *place = index = first(wrong)
+            raise InvalidInputError(
+                message.format(name(member), policy[index], structure.place(*place))
+            )
+
+    if policy.ndim == 2:
+        outside = live & ((policy < 0) | (policy >= np.int64(structure.n_actions)))
+        last = structure.n_actions - 1
+        refuse(outside, f"{{}} takes action {{}} in {{}}, but the actions are 0 to {last}")
+        chosen = structure.available[np.arange(len(live)), np.where(live, policy, 0)]
+        refuse(live & ~chosen, "{} takes action {} in {}, where it is unavailable")
+        return
+    tolerance = row_tolerance(policy.dtype)
+    policy = np.where(live[:, None], policy.astype(np.float64), 0)
+    refuse(~(policy >= 0), "{} has probability {} for {}; it must be at least 0")
+    refuse(
+        (policy > 0) & ~structure.available, "{} has probability {} for {}, which is unavailable"
+    )
+    assert_stochastic(
+        np.where(live, policy.sum(axis=-1), 1),
+        tolerance,
+        lambda index: f"the probabilities of {name(index[0])} in {structure.place(index[1])}",
+    )
+
+
+def _refuse_outcomes(
+    structure: Structure, wrong: np.ndarray, name: str, array: np.ndarray, rule: str
+) -> None:
+    if wrong.any():
+        outcome = np.argmax(wrong)
+        state, action, next_state, _ = map(int, structure.locate(np.asarray(outcome)))
+        raise InvalidInputError(
+            f"the {name} of {structure.place(state, action)}, next {structure.place(next_state)} "
+            f"is {array.flat[outcome]}; it must be {rule}"
+        )

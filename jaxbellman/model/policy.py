@@ -1,0 +1,71 @@
+"""Policies as compiled code sees them: checked, normalised, and with any batch on the last axis."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxbellman.model.tables import Tables, row_tolerance
+from jaxbellman.numerics.arrays import align, constant, largest, pytree, static, total
+
+
+@pytree
+class Stochastic:
+    probabilities: Float[Array, "S A *B"]  # zero at terminal states
+
+    def average(self, per_pair: Float[Array, "S A"]) -> Float[Array, "S *B"]:
+        return total(self.probabilities * align(per_pair, self.probabilities), axis=1)
+
+
+@pytree
+class Deterministic:
+    actions: Int[Array, "S *B"]
+    n_actions: int = static()
+
+    @property
+    def probabilities(self) -> Float[Array, "S A *B"]:
+        return jax.nn.one_hot(self.actions, self.n_actions, axis=1, dtype=jnp.float64)
+
+    def average(self, per_pair: Float[Array, "S A"]) -> Float[Array, "S *B"]:
+        return self.select(per_pair)
+
+    def select(self, per_pair: Array) -> Array:
+        """The chosen action's part [S, *B, ...] of an array [S, A, ...]."""
+        states = align(jnp.arange(len(self.actions), dtype=jnp.int32), self.actions)
+        return per_pair.at[states, self.actions].get(mode="promise_in_bounds")
+
+
+Policy = Stochastic | Deterministic
+
+
+def read_policy(model: Tables, raw: Array) -> tuple[Policy, Float[Array, "*B"]]:
+    """A policy [S, A, *B] or [S, *B], and its defect: how far a row of P_pi sums from 1.
+
+    The defect is infinite for a negative probability or an action that cannot be taken. What is
+    returned for a wrong row is harmless, so that it cannot disturb the rest of a batch.
+    """
+    read = _read_stochastic if jnp.issubdtype(raw.dtype, jnp.floating) else _read_deterministic
+    policy, chain_row_sums, allowed = read(model, raw)
+    defects = jnp.where(allowed, jnp.abs(constant(chain_row_sums) - 1), jnp.inf)
+    return policy, largest(jnp.where(align(model.live, defects), defects, 0))
+
+
+def is_valid(defect: Array, raw: Array) -> Bool[Array, "*B"]:
+    return defect <= row_tolerance(raw.dtype)
+
+
+def _read_stochastic(model: Tables, raw: Array) -> tuple[Policy, Array, Array]:
+    raw = jnp.where(align(model.live, raw), raw.astype(jnp.float64), 0)
+    wrong = ~(raw >= 0) | (raw > 2) | ((raw > 0) & ~align(model.available, raw))
+    raw = jnp.where(wrong, 0, raw)
+    # The sums are constants to differentiation, so the gradient is occupancy times q.
+    sums = constant(total(raw, axis=1))
+    policy = Stochastic(raw * (1 / jnp.where(sums > 0, sums, 1))[:, None])
+    allowed = total(wrong.astype(jnp.float64), axis=1) == 0
+    return policy, Stochastic(raw).average(model.row_sums), allowed
+
+
+def _read_deterministic(model: Tables, raw: Array) -> tuple[Policy, Array, Array]:
+    raw = raw.astype(jnp.int64)
+    in_range = (raw >= 0) & (raw < model.n_actions)
+    policy = Deterministic(jnp.where(in_range, raw, 0).astype(jnp.int32), model.n_actions)
+    return policy, policy.select(model.row_sums), in_range

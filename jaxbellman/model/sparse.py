@@ -1,0 +1,103 @@
+"""Sparse storage: a list of outcomes for each pair, of any length."""
+
+import dataclasses
+import functools
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxbellman.model.chains import ChainForm, EdgeForm, MixedForm, SelectedForm
+from jaxbellman.model.graph import Graph
+from jaxbellman.model.structure import Structure
+from jaxbellman.numerics.arrays import AnyArray, namespace, pytree, static, take, total
+from jaxbellman.numerics.sparse_rows import Pattern, SparseRows
+
+_MOST_FUSED_TERMS = 64
+
+
+@pytree
+class SparseStorage:
+    probabilities: Float[AnyArray, "N"]  # of each outcome
+    rows: SparseRows  # pairs by states, without the outcomes that end the episode
+    n_actions: int = static()
+
+    def expect(self, values: AnyArray) -> AnyArray:
+        return (self.rows @ values).reshape(-1, self.n_actions, *values.shape[1:])
+
+    def expect_under(self, policy: AnyArray, values: AnyArray, careful: bool) -> AnyArray:
+        policy = policy[..., None]
+        if self.rows.spill or self.n_actions * self.rows.width > _MOST_FUSED_TERMS:
+            return total(policy * self.expect(values), axis=1)
+        # Action by action, the whole backup is one pass and q is never stored.
+        columns, weights = self.by_state()
+        terms = (
+            policy[:, action] * (SparseRows(columns[:, action], weights[:, action]) @ values)
+            for action in range(self.n_actions)
+        )
+        return sum(terms, next(terms))
+
+    def edge_weights(self, graph: Graph, policy: AnyArray) -> AnyArray:
+        assert graph.outcomes is not None
+        return graph.outcomes.fill(self.probabilities) @ policy.reshape(-1, policy.shape[-1])
+
+    def by_state(self) -> tuple[Int[AnyArray, "S A W"], Float[AnyArray, "S A W"]]:
+        """Successors and their probabilities. Complete only where no row spills."""
+        shape = (-1, self.n_actions, self.rows.width)
+        return self.rows.columns.reshape(shape), self.rows.weights.reshape(shape)
+
+    def roundings(self, careful: bool) -> int:
+        return self.rows.roundings
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SparseStructure(Structure):
+    """Outcomes are ordered by pair. Two of one pair may lead to the same state."""
+
+    pairs: Int[np.ndarray, "N"]  # state * n_actions + action
+    next_states: Int[np.ndarray, "N"]
+    done: Bool[np.ndarray, "N"]
+
+    @functools.cached_property
+    def pattern(self) -> Pattern:
+        return Pattern.of(np.bincount(self.pairs, minlength=self.available.size), self.next_states)
+
+    def sum_outcomes(self, per_outcome: AnyArray) -> AnyArray:
+        return self.pattern.fill(per_outcome).row_sums().reshape(self.available.shape)
+
+    def spread(self, per_pair: AnyArray) -> AnyArray:
+        return take(per_pair.reshape(-1), self.pairs)
+
+    def locate(self, outcomes: np.ndarray) -> tuple[np.ndarray, ...]:
+        states, actions = np.divmod(self.pairs[outcomes], self.n_actions)
+        return states, actions, self.next_states[outcomes], self.done[outcomes]
+
+    def store(self, probabilities: AnyArray) -> SparseStorage:
+        continuing = namespace(probabilities).where(self.done, 0, probabilities)
+        return SparseStorage(probabilities, self.pattern.fill(continuing), self.n_actions)
+
+    def mixed_form(self) -> ChainForm:
+        return MixedForm(gathered=self.pattern.n_slots, multiplied=0)
+
+    def explicit_form(self, deterministic: bool) -> ChainForm:
+        if deterministic and self.pattern.spill is None:
+            return SelectedForm(self.n_states, self.pattern.width)
+        return EdgeForm(self.graph)
+
+    @functools.cached_property
+    def graph(self) -> Graph:  # pyright: ignore[reportIncompatibleMethodOverride]
+        (outcomes,) = np.nonzero(~self.done)
+        sources = self.pairs[outcomes].astype(np.int64) // self.n_actions
+        keys = sources * self.n_states + self.next_states[outcomes]
+        order = np.argsort(keys, kind="stable")
+        keys, outcomes = keys[order], outcomes[order].astype(np.int32)
+        (starts,) = np.nonzero(np.diff(keys, prepend=-1))
+        by_edge = Pattern.of(np.diff(starts, append=len(keys)), self.pairs[outcomes], outcomes)
+        return Graph.of(self.n_states, *np.divmod(keys[starts], self.n_states), by_edge)
+
+    @property
+    def sum_roundings(self) -> int:
+        return self.pattern.roundings
+
+    @property
+    def can_end(self) -> bool:
+        return super().can_end or bool(self.done.any())

@@ -1,0 +1,93 @@
+"""Small helpers that work on NumPy and JAX arrays alike."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+AnyArray = Any  # a NumPy array, a JAX array or a tracer
+T = TypeVar("T")
+
+UNIT_ROUNDOFF = 2.0**-53
+IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+_MOST_UNROLLED = 16
+_GROUP = 32
+
+
+def static(**options: Any) -> Any:
+    """Mark a field of a `pytree` as part of its type: a new value means a new compilation."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a class an immutable dataclass that passes through JAX transformations."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def has_tracer(tree: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(*arrays: AnyArray) -> Any:
+    """NumPy for host arrays, which need no compilation, and otherwise `jax.numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def constant(array: AnyArray) -> AnyArray:
+    """The same values, hidden from differentiation."""
+    return jax.lax.stop_gradient(array) if isinstance(array, Tracer) else array
+
+
+def take(array: AnyArray, rows: AnyArray) -> AnyArray:
+    """`array[rows]`, for indices already known to be in range."""
+    if namespace(array, rows) is np:
+        return array.take(rows, axis=0)
+    return jnp.asarray(array).at[rows].get(**IN_BOUNDS)
+
+
+def align(array: AnyArray, like: AnyArray) -> AnyArray:
+    """Append axes so that `array` broadcasts over the trailing batch axes of `like`."""
+    return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
+
+
+def total(terms: AnyArray, axis: int) -> AnyArray:
+    """A sum in which no term meets more than `total_roundings` additions."""
+    xp = namespace(terms)
+    count = terms.shape[axis]
+    before = (slice(None),) * axis
+    if count <= _MOST_UNROLLED:
+        # XLA fuses these slices with their producer; a reduction is several times slower.
+        return sum((terms[*before, k] for k in range(1, count)), terms[*before, 0])
+    if count <= _GROUP:
+        return terms.sum(axis)
+    whole = count - count % _GROUP
+    grouped = terms[*before, :whole].reshape(
+        *terms.shape[:axis], whole // _GROUP, _GROUP, *terms.shape[axis + 1 :]
+    )
+    partial = xp.concatenate(
+        [grouped.sum(axis + 1), terms[*before, whole:].sum(axis, keepdims=True)], axis
+    )
+    # Without the barrier XLA may merge the two levels into one long sum.
+    return total(partial if xp is np else jax.lax.optimization_barrier(partial), axis)
+
+
+def total_roundings(count: int) -> int:
+    return count if count <= _GROUP else _GROUP + total_roundings(count // _GROUP + 1)
+
+
+def largest(magnitudes: jax.Array) -> jax.Array:
+    """The maximum over axis 0, with NaN counted as infinity: XLA's own can drop a NaN."""
+    return jnp.where(jnp.isnan(magnitudes), jnp.inf, magnitudes).max(axis=0)
+
+
+def power_of_two_above(count: float) -> int:
+    return 1 << (max(int(np.ceil(count)), 1) - 1).bit_length()
+
+
+def power_of_two_below(count: float) -> int:
+    return 1 << (max(int(count), 1).bit_length() - 1)

@@ -1,0 +1,145 @@
+"""Sparse matrices that multiply by gathers alone.
+
+Rows are padded to one width. What a long row has beyond that width spills into short pieces, and
+a second, smaller matrix adds each row's pieces. So memory follows the number of entries, and no
+sum is long enough to gather much rounding error.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxbellman.numerics.arrays import AnyArray, align, namespace, pytree, take, total
+
+_WIDEST_ROW = 32
+_PIECE_WIDTH = 16
+
+
+class _Padded:
+    columns: Any
+    spill: Any
+
+    @property
+    def width(self) -> int:
+        return self.columns.shape[1]
+
+    @property
+    def n_slots(self) -> int:
+        return self.columns.size + sum(part.n_slots for part in self.spill or ())
+
+    @property
+    def roundings(self) -> int:
+        """The most roundings that any one term meets in a product."""
+        return max(self.width, sum(part.roundings for part in self.spill or ())) + 1
+
+
+@pytree
+class SparseRows(_Padded):
+    """A matrix, or one for each lane of the trailing axes of `weights`."""
+
+    columns: Int[AnyArray, "R W"]
+    weights: AnyArray  # [R, W, ...]; 0 in the padding
+    spill: tuple[SparseRows, SparseRows] | None = None  # the pieces, and the matrix that adds them
+
+    def __matmul__(self, operand: AnyArray) -> AnyArray:
+        # Slot by slot, XLA makes one pass with no temporary; a gather and a sum is 5x slower.
+        terms = (
+            align(self.weights[:, slot], operand) * take(operand, self.columns[:, slot])
+            for slot in range(self.width)
+        )
+        product = sum(terms, next(terms))
+        if self.spill is None:
+            return product
+        pieces, add_pieces = self.spill
+        return product + add_pieces @ (pieces @ operand)
+
+    def row_sums(self) -> AnyArray:
+        sums = total(self.weights, axis=1)
+        if self.spill is None:
+            return sums
+        pieces, add_pieces = self.spill
+        return sums + add_pieces @ pieces.row_sums()
+
+
+@pytree
+class Pattern(_Padded):
+    """Where each entry of a sparse matrix goes in its `SparseRows`."""
+
+    columns: Int[AnyArray, "R W"]
+    entries: Int[AnyArray, "R W"]  # -1 in the padding
+    spill: tuple[Pattern, Pattern] | None = None
+
+    @staticmethod
+    def of(lengths: np.ndarray, columns: np.ndarray, entries: np.ndarray | None = None) -> Pattern:
+        """Lay out entries that are listed row by row, with `lengths[i]` of them in row i."""
+        if entries is None:
+            entries = np.arange(len(columns), dtype=np.int32)
+        width = _cheapest_width(lengths)
+        starts = np.cumsum(lengths) - lengths
+        head = _padded(starts, lengths, width, columns, entries)
+        if lengths.max(initial=0) <= width:
+            return head
+        n_pieces = _pieces_needed(lengths, width)
+        owner = np.repeat(np.arange(len(lengths)), n_pieces)
+        offset = width + _PIECE_WIDTH * positions_within(n_pieces)
+        pieces = _padded(
+            starts[owner] + offset, lengths[owner] - offset, _PIECE_WIDTH, columns, entries
+        )
+        add_pieces = Pattern.of(n_pieces, np.arange(len(owner), dtype=np.int32))
+        return Pattern(head.columns, head.entries, (pieces, add_pieces))
+
+    def fill(self, values: AnyArray) -> SparseRows:
+        """The matrix whose entry e is `values[e]`."""
+        xp = namespace(values, self.entries)
+        if len(values) == 0:
+            values = xp.zeros((1, *values.shape[1:]))
+        placed = take(values, xp.maximum(self.entries, 0))
+        weights = xp.where(align(self.entries >= 0, placed), placed, 0)
+        if self.spill is None:
+            return SparseRows(self.columns, weights)
+        pieces, add_pieces = self.spill
+        ones = xp.ones(len(pieces.columns))
+        return SparseRows(self.columns, weights, (pieces.fill(values), add_pieces.fill(ones)))
+
+
+def positions_within(lengths: np.ndarray) -> np.ndarray:
+    """0, 1, ..., n - 1 for each n in `lengths`, end to end."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def _pieces_needed(lengths: np.ndarray, width: int) -> np.ndarray:
+    return -(-np.maximum(lengths - width, 0) // _PIECE_WIDTH)
+
+
+def _cheapest_width(lengths: np.ndarray) -> int:
+    rows_of_length = np.bincount(lengths, minlength=2)
+    (occurring,) = np.nonzero(rows_of_length)
+
+    def slots(width: int) -> int:
+        n_pieces = rows_of_length[occurring] @ _pieces_needed(occurring, width)
+        # A spill also costs kernels of its own, which only a large saving repays.
+        spill = _PIECE_WIDTH * n_pieces + 2 * len(lengths) + 1000 if n_pieces else 0
+        return width * len(lengths) + spill
+
+    return min(range(1, min(len(rows_of_length) - 1, _WIDEST_ROW) + 1), key=slots)
+
+
+def _padded(
+    starts: np.ndarray, lengths: np.ndarray, width: int, columns: np.ndarray, entries: np.ndarray
+) -> Pattern:
+    shape = (len(starts), width)
+    if len(columns) == 0:
+        return Pattern(np.zeros(shape, np.int32), np.full(shape, -1, np.int32))
+    slots = np.arange(width, dtype=np.int32)
+    # Padding repeats the row's last column, which is already in the cache.
+    last = np.maximum(lengths - 1, 0).astype(np.int32)
+    positions = starts.astype(np.int32)[:, None] + np.minimum(slots, last[:, None])
+    return Pattern(
+        columns.take(positions, mode="clip").astype(np.int32, copy=False),
+        np.where(slots < lengths[:, None], entries.take(positions, mode="clip"), -1).astype(
+            np.int32, copy=False
+        ),
+    )

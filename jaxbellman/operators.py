@@ -1,0 +1,204 @@
+"""The Bellman operators. Each is written for one policy and one gamma, then vmapped and compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxbellman import inputs
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.model import arguments
+from jaxbellman.model.mdp import MDP, tables_of
+from jaxbellman.model.policy import Policy, is_valid, read_policy
+from jaxbellman.model.tables import Tables
+from jaxbellman.numerics import float64
+from jaxbellman.numerics.arrays import AnyArray, total
+
+V = Float[Array, "S"]
+Q = Float[Array, "S A"]
+
+
+def backup(rewards: Array, gamma: Array, expected_next_values: Array) -> Array:
+    """v = r + gamma P v."""
+    return rewards + gamma * expected_next_values
+
+
+def _q(model: Tables, gamma: Array, values: V) -> Q:
+    """Zero for a pair that cannot be taken."""
+    chex.assert_shape(values, (model.n_states,))
+    return backup(model.rewards, gamma, model.storage.expect(jnp.where(model.live, values, 0)))
+
+
+def _average(model: Tables, policy: Policy, q: Q) -> V:
+    chex.assert_shape(q, (model.n_states, model.n_actions))
+    return policy.average(jnp.where(model.available, q, 0))
+
+
+def _ranked(model: Tables, q: Q) -> Q:
+    """With -inf for unavailable actions, so that a maximum passes over them."""
+    return jnp.where(model.available | ~model.live[:, None], q, -jnp.inf)
+
+
+def one_bellman(model: Tables, policy: Policy, gamma: Array, values: V) -> V:
+    return _average(model, policy, _q(model, gamma, values))
+
+
+def _bellman_q(model: Tables, policy: Policy, gamma: Array, q: Q) -> Q:
+    return _q_values(model, gamma, _average(model, policy, q))
+
+
+def _q_values(model: Tables, gamma: Array, values: V) -> Q:
+    return _ranked(model, _q(model, gamma, values))
+
+
+def _advantage(model: Tables, gamma: Array, values: V) -> Q:
+    return _q_values(model, gamma, values) - jnp.where(model.live, values, 0)[:, None]
+
+
+def _bellman_optimal(model: Tables, gamma: Array, values: V) -> V:
+    q = _q_values(model, gamma, values)
+    return jnp.where(_has_nan(q), jnp.nan, q.max(axis=1))
+
+
+def _greedy(model: Tables, gamma: Array, values: V) -> Array:
+    q = _q_values(model, gamma, values)
+    return jnp.where(_has_nan(q), -1, q.argmax(axis=1)).astype(jnp.int32)
+
+
+def _has_nan(q: Q) -> Array:
+    return total(jnp.isnan(q).astype(jnp.int32), axis=1) > 0
+
+
+def bellman(mdp: MDP, policy: Any, gamma: Any, values: Any) -> Float[AnyArray, "*B_G S"]:
+    """One backup, r_pi + gamma P_pi v, of values that broadcast to [*B, *G, S]."""
+    return with_policies(one_bellman, mdp, policy, gamma, values, "values")
+
+
+def bellman_q(mdp: MDP, policy: Any, gamma: Any, q: Any) -> Float[AnyArray, "*B_G S A"]:
+    """One backup of action values that broadcast to [*B, *G, S, A]."""
+    return with_policies(_bellman_q, mdp, policy, gamma, q, "q")
+
+
+def q_values(mdp: MDP, gamma: Any, values: Any) -> Float[AnyArray, "... S A"]:
+    """r + gamma P v for each action: -inf where it is unavailable, and 0 at terminal states.
+
+    `gamma` broadcasts against the leading axes of `values`, so `result.values` goes in as it is.
+    """
+    return _without_policies(_q_values, mdp, gamma, values)
+
+
+def advantage(mdp: MDP, gamma: Any, values: Any) -> Float[AnyArray, "... S A"]:
+    """q - v."""
+    return _without_policies(_advantage, mdp, gamma, values)
+
+
+def bellman_optimal(mdp: MDP, gamma: Any, values: Any) -> Float[AnyArray, "... S"]:
+    """One backup under the best action of each state."""
+    return _without_policies(_bellman_optimal, mdp, gamma, values)
+
+
+def greedy(mdp: MDP, gamma: Any, values: Any) -> AnyArray:
+    """The first action of each state with the largest q, or -1 where q is NaN."""
+    return _without_policies(_greedy, mdp, gamma, values)
+
+
+def with_policies(
+    operator: Callable[..., Array],
+    mdp: MDP,
+    policy: Any,
+    gamma: Any,
+    values: Any,
+    name: str,
+    *extra: Any,
+) -> AnyArray:
+    """Check the arguments of `operator`, and apply it to every policy at every gamma."""
+    policy, shape = inputs.policies(mdp, policy)
+    inputs.check_policies(mdp, policy, shape)
+    gamma = inputs.gammas(gamma, allow_one=True)
+    per_action = name == "q"
+    values = inputs.values(mdp, name, values, (*shape, *gamma.shape), per_action)
+    return float64.call(
+        _vmap_with_policies,
+        mdp.operand,
+        policy,
+        gamma,
+        values,
+        extra,
+        operator=operator,
+        rank=1 + per_action,
+    )
+
+
+def _vmap_with_policies(
+    operand: Any,
+    policies: Array,
+    gammas: Array,
+    values: Array,
+    extra: Any,
+    *,
+    operator: Callable[..., Array],
+    rank: int,
+) -> Array:
+    model = tables_of(operand)
+
+    def for_one(raw: Array, gamma: Array, values: Array) -> Array:
+        policy, defect = read_policy(model, raw)
+        result = operator(model, policy, gamma, values, *extra)
+        return result * _poison(model, gamma, is_valid(defect, raw))
+
+    shape = inputs.batch_shape(policies)
+    policies = jnp.expand_dims(policies, tuple(range(len(shape), len(shape) + gammas.ndim)))
+    ranks = (1 if inputs.is_deterministic(policies) else 2, 0, rank)
+    return _vmap_leading(for_one, ranks, policies, gammas, values.astype(jnp.float64))
+
+
+def _without_policies(
+    operator: Callable[..., Array], mdp: MDP, gamma: Any, values: Any
+) -> AnyArray:
+    gamma = inputs.gammas(gamma, allow_one=True)
+    values = arguments.numbers("values", values)
+    try:
+        batch = jnp.broadcast_shapes(gamma.shape, values.shape[:-1])
+    except ValueError:
+        raise InvalidInputError(
+            f"gamma has shape {gamma.shape}, which does not broadcast against the leading axes of "
+            f"values, {values.shape[:-1]}"
+        ) from None
+    values = inputs.values(mdp, "values", values, batch)
+    return float64.call(_vmap_without_policies, mdp.operand, gamma, values, operator=operator)
+
+
+def _vmap_without_policies(
+    operand: Any, gammas: Array, values: Array, *, operator: Callable[..., Array]
+) -> Array:
+    model = tables_of(operand)
+
+    def for_one(gamma: Array, values: Array) -> Array:
+        return operator(model, gamma * _poison(model, gamma), values)
+
+    return _vmap_leading(for_one, (0, 1), gammas, values.astype(jnp.float64))
+
+
+def _poison(model: Tables, gamma: Array, policy_is_valid: Array | bool = True) -> Array:
+    """1, or NaN where traced input is not valid."""
+    return jnp.where(model.valid & policy_is_valid & (gamma >= 0) & (gamma <= 1), 1, jnp.nan)
+
+
+def _vmap_leading(function: Callable[..., Array], ranks: tuple[int, ...], *arrays: Array) -> Array:
+    """vmap over all axes but the last `ranks[i]` of each array, broadcasting them as NumPy does."""
+    depth = max(array.ndim - rank for array, rank in zip(arrays, ranks, strict=True))
+    if depth == 0:
+        return function(*arrays)
+    padded = [
+        jnp.expand_dims(a, range(depth + rank - a.ndim))
+        for a, rank in zip(arrays, ranks, strict=True)
+    ]
+    if all(len(array) == 1 for array in padded):
+        return _vmap_leading(function, ranks, *(array[0] for array in padded))[None]
+    # What does not vary along this axis is not mapped, so that its work is shared.
+    axes = [None if len(array) == 1 else 0 for array in padded]
+    mapped = jax.vmap(lambda *parts: _vmap_leading(function, ranks, *parts), axes)
+    return mapped(*(array[0] if len(array) == 1 else array for array in padded))

@@ -1,0 +1,188 @@
+"""Common policies and families of them. None puts probability on an unavailable action."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxbellman import inputs
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.model import arguments
+from jaxbellman.model.mdp import MDP
+from jaxbellman.numerics import float64, memory
+from jaxbellman.numerics.arrays import AnyArray, has_tracer, namespace, total
+
+__all__ = [
+    "all_deterministic",
+    "count_deterministic",
+    "dirichlet",
+    "epsilon_greedy",
+    "mixture",
+    "one_hot",
+    "softmax",
+    "threshold",
+    "uniform",
+]
+
+_IN_PARTS = "Ask for them in parts, with count= and start=."
+
+
+def uniform(mdp: MDP) -> Float[np.ndarray, "S A"]:
+    """Each available action with the same probability."""
+    available = mdp.available
+    return available / available.sum(axis=1, keepdims=True)
+
+
+def one_hot(actions: Any, n_actions: int) -> Float[AnyArray, "*B S A"]:
+    """Deterministic policies [*B, S] as probabilities."""
+    n_actions = arguments.count("n_actions", n_actions)
+    actions = arguments.host_numbers("actions", actions)
+    if not has_tracer(actions):
+        actions = arguments.indices("actions", actions, n_actions)
+    return (actions[..., None] == np.arange(n_actions, dtype=np.int32)).astype(float)
+
+
+def epsilon_greedy(mdp: MDP, greedy: Any, epsilon: Any) -> Float[AnyArray, "*B_E S A"]:
+    """A uniform action with probability `epsilon`, for every epsilon, and else the greedy one.
+
+    `greedy` is integer actions [*B, S], or float action values [*B, S, A].
+    """
+    greedy, _ = inputs.policies(mdp, greedy)
+    greedy = greedy if has_tracer(greedy) else np.asarray(greedy)
+    xp = namespace(greedy)
+    if not inputs.is_deterministic(greedy):
+        q = xp.where(mdp.available, greedy, -np.inf)
+        greedy = xp.where(xp.isnan(q).any(axis=-1), -1, q.argmax(axis=-1))
+    greedy = one_hot(xp.where(mdp.terminal, 0, greedy), mdp.n_actions)
+    return _mix(greedy, uniform(mdp), epsilon, "epsilon")
+
+
+def mixture(first: Any, second: Any, weight: Any) -> Float[AnyArray, "*B_W S A"]:
+    """(1 - weight) * first + weight * second in each state, for every weight."""
+    first, second = arguments.host_numbers("first", first), arguments.host_numbers("second", second)
+    for name, policy in (("first", first), ("second", second)):
+        if inputs.is_deterministic(policy) or policy.ndim < 2:
+            raise InvalidInputError(f"{name} must be float probabilities [..., S, A]; see one_hot")
+    arguments.require_shape("second", second, first.shape, first.shape[-2:])
+    return _mix(first, second, weight, "weight")
+
+
+def _mix(first: AnyArray, second: AnyArray, weight: Any, name: str) -> AnyArray:
+    weight = arguments.host_numbers(name, weight)
+    if not has_tracer(weight):
+        arguments.refuse_any(
+            ~((weight >= 0) & (weight <= 1)), name, weight, "it must be from 0 to 1"
+        )
+    spread = (..., *(None,) * weight.ndim, slice(None), slice(None))
+    weight = weight[..., None, None]
+    return (1 - weight) * first[spread] + weight * second[spread]
+
+
+def softmax(mdp: MDP, logits: Any, temperature: Any = 1.0) -> Float[AnyArray, "*B_T S A"]:
+    """The softmax of logits [*B, S, A] over the available actions, at every temperature."""
+    logits = arguments.numbers("logits", logits)
+    logits = inputs.values(mdp, "logits", logits, logits.shape[:-2], per_action=True)
+    temperature = arguments.host_numbers("temperature", temperature)
+    if not has_tracer(temperature):
+        arguments.refuse_any(~(temperature > 0), "temperature", temperature, "it must be above 0")
+    return float64.call(_softmax, mdp.available, logits, temperature)
+
+
+def _softmax(available: Array, logits: Array, temperature: Array) -> Array:
+    logits = jnp.where(available, logits.astype(jnp.float64), 0)
+    logits = jnp.expand_dims(logits, tuple(range(-2 - temperature.ndim, -2)))
+    return jax.nn.softmax(logits / temperature[..., None, None], where=available)
+
+
+def dirichlet(
+    mdp: MDP, count: int, seed: int = 0, *, concentration: float = 1.0, start: int = 0
+) -> Float[AnyArray, "count S A"]:
+    """Random policies `start` to `start + count - 1`. Policy i depends only on i and the seed."""
+    count, start = _check_range(mdp, count, start, 2**32)
+    if not 0 < concentration < math.inf:
+        raise InvalidInputError(f"concentration is {concentration}; it must be above 0")
+    seed = np.uint64(arguments.count("seed", seed, least=0) % 2**64)
+    return float64.call(
+        _dirichlet, mdp.available, seed, np.uint32(start), count=count, concentration=concentration
+    )
+
+
+def _dirichlet(
+    available: Array, seed: Array, start: Array, *, count: int, concentration: float
+) -> Array:
+    def draw(index: Array) -> Array:
+        key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), index)
+        if concentration != 1:
+            logits = jax.random.loggamma(key, concentration, available.shape, jnp.float64)
+            return jax.nn.softmax(logits, where=available)
+        weights = jnp.where(available, jax.random.exponential(key, available.shape, jnp.float64), 0)
+        return weights / total(weights, axis=1)[:, None]
+
+    return jax.vmap(draw)(start + jnp.arange(count, dtype=jnp.uint32))
+
+
+def count_deterministic(mdp: MDP) -> int:
+    """How many deterministic policies there are, not telling actions at terminal states apart."""
+    choices, states = np.unique(_n_choices(mdp), return_counts=True)
+    return math.prod(int(n) ** int(repeats) for n, repeats in zip(choices, states, strict=True))
+
+
+def all_deterministic(
+    mdp: MDP, count: int | None = None, *, start: int = 0
+) -> Int[np.ndarray, "count S"]:
+    """Every deterministic policy in lexicographic order, or `count` of them from `start` on."""
+    n_policies = min(count_deterministic(mdp), 2**63 - 1)
+    count, start = _check_range(
+        mdp, n_policies - start if count is None else count, start, n_policies
+    )
+    choices = _n_choices(mdp)
+    available_first = np.argsort(~mdp.available, axis=1, kind="stable")
+    actions = np.tile(available_first[:, 0].astype(np.int32), (count, 1))
+    rest = np.arange(start, start + count)
+    for state in np.flatnonzero(choices > 1)[::-1][:63]:
+        rest, digit = np.divmod(rest, choices[state])
+        actions[:, state] = available_first[state, digit]
+    return actions
+
+
+def threshold(mdp: MDP, thresholds: Any, actions: Any = None) -> Int[np.ndarray, "*B S"]:
+    """Policies that move on to their next action at each of their thresholds [*B, K].
+
+    State s takes `actions[k]`, or k by default, where k of the thresholds are at most s.
+    """
+    thresholds = np.atleast_1d(arguments.concrete("thresholds", thresholds))
+    n_levels = thresholds.shape[-1] + 1
+    if actions is None and n_levels > mdp.n_actions:
+        raise InvalidInputError(
+            f"thresholds has shape {thresholds.shape}, but {mdp.n_actions} actions allow at most "
+            f"{mdp.n_actions - 1} for each policy. For one each, pass thresholds[..., None]."
+        )
+    actions = arguments.indices(
+        "actions", range(n_levels) if actions is None else actions, mdp.n_actions
+    )
+    arguments.require_shape("actions", actions, (n_levels,))
+    chosen = actions[(thresholds[..., None] <= np.arange(mdp.n_states)).sum(axis=-2)]
+    inputs.check_policies(mdp, chosen, chosen.shape[:-1])
+    return chosen
+
+
+def _n_choices(mdp: MDP) -> np.ndarray:
+    return np.where(mdp.terminal, 1, mdp.available.sum(axis=1))
+
+
+def _check_range(mdp: MDP, count: int, start: int, limit: int) -> tuple[int, int]:
+    count, start = (
+        arguments.count("count", count, least=0),
+        arguments.count("start", start, least=0),
+    )
+    if start + count > limit:
+        raise InvalidInputError(
+            f"start + count is {start + count:,}, but there are {limit:,} policies"
+        )
+    memory.require(
+        8.0 * count * inputs.model(mdp).available.size, f"Listing {count:,} policies", _IN_PARTS
+    )
+    return count, start

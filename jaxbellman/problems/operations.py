@@ -1,0 +1,90 @@
+"""Queues and inventories. Their rewards are costs, with the sign turned."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.special
+
+from jaxbellman.model.mdp import MDP
+from jaxbellman.problems.parameters import require_probability, require_size
+
+
+def queue(
+    n_states: int,
+    arrival: float = 0.3,
+    service_rates: Sequence[float] = (0.2, 0.35, 0.5),
+    holding_cost: float = 1.0,
+    service_cost: float = 60.0,
+) -> MDP:
+    """A birth-death queue of up to `n_states - 1` jobs, whose action picks the service rate.
+
+    A step costs `holding_cost` for each job, plus `service_cost` times the rate cubed.
+    """
+    require_size(n_states=n_states, service_rates=len(service_rates), outcomes=3)
+    rates = np.asarray(service_rates, float)
+    require_probability(arrival=arrival, **{"arrival + service rate": arrival + rates.max()})
+    jobs = np.arange(n_states)
+    shape = (n_states, len(rates), 3)
+    successors = np.clip(jobs[:, None, None] + np.array([1, -1, 0]), 0, n_states - 1)
+    events = np.stack([np.full_like(rates, arrival), rates, 1 - (arrival + rates)], axis=-1)
+    costs = holding_cost * jobs[:, None] + service_cost * rates**3
+    return MDP.from_successors(
+        np.broadcast_to(successors, shape), np.broadcast_to(events, shape), -costs
+    )
+
+
+def tandem_queue(
+    capacity: int, n_stations: int = 2, arrival: float = 0.2, slow: float = 0.15, fast: float = 0.35
+) -> MDP:
+    """Stations in a row, each with room for `capacity` jobs; a full one blocks the one before.
+
+    The action picks the one station that serves at the fast rate. Each job costs 1 a step.
+    """
+    require_size(capacity=capacity, n_stations=n_stations)
+    sizes = (capacity + 1,) * n_stations
+    require_size(n_states=(capacity + 1) ** n_stations, outcomes=n_stations * (n_stations + 2))
+    require_probability(arrival=arrival, slow=slow, fast=fast)
+    jobs = np.indices(sizes).reshape(n_stations, -1).T
+    # The events: an arrival, and a service at each station.
+    moves = np.eye(n_stations + 1, n_stations, dtype=int) - np.eye(
+        n_stations + 1, n_stations, -1, int
+    )
+    after = jobs[:, None] + moves
+    possible = ((after >= 0) & (after <= capacity)).all(axis=-1, keepdims=True)
+    successors = np.ravel_multi_index(
+        tuple(np.moveaxis(np.where(possible, after, jobs[:, None]), -1, 0)), sizes
+    )
+    rates = np.column_stack(
+        [np.full(n_stations, arrival), np.where(np.eye(n_stations), fast, slow)]
+    )
+    shape = (len(jobs), n_stations, n_stations + 1)
+    return MDP.from_successors(
+        np.broadcast_to(successors[:, None], shape),
+        np.broadcast_to(rates / rates.sum(axis=1, keepdims=True), shape),
+        -jobs.sum(axis=1),
+    )
+
+
+def inventory(
+    capacity: int,
+    max_order: int = 5,
+    max_demand: int = 5,
+    price: float = 4.0,
+    unit_cost: float = 2.0,
+    order_cost: float = 2.0,
+    holding_cost: float = 0.1,
+) -> MDP:
+    """Stock from 0 to `capacity`. The action is the order, which arrives at once and must fit.
+
+    Demand is Binomial(`max_demand`, 1/2), and what cannot be met is lost.
+    """
+    require_size(capacity=capacity, max_order=max_order, max_demand=max_demand)
+    stock, order, demand = np.ogrid[: capacity + 1, : max_order + 1, : max_demand + 1]
+    on_hand = stock + order
+    sold = np.minimum(on_hand, demand)
+    left = np.minimum(on_hand - sold, capacity)
+    profit = price * sold - unit_cost * order - order_cost * (order > 0) - holding_cost * left
+    probabilities = np.broadcast_to(
+        scipy.special.binom(max_demand, demand) * 0.5**max_demand, left.shape
+    )
+    return MDP.from_successors(left, probabilities, profit, available=on_hand[..., 0] <= capacity)

@@ -1,0 +1,46 @@
+"""Random models, and the simple shapes that are hardest on iterative methods."""
+
+import numpy as np
+
+from jaxbellman.model.mdp import MDP
+from jaxbellman.problems.parameters import require_probability, require_size
+
+
+def garnet(n_states: int, n_actions: int = 4, n_outcomes: int = 5, seed: int = 0) -> MDP:
+    """Random successors with Dirichlet(1) probabilities, and rewards uniform on [0, 1)."""
+    require_size(n_states=n_states, n_actions=n_actions, n_outcomes=n_outcomes)
+    rng = np.random.default_rng(seed)
+    shape = (n_states, n_actions, n_outcomes)
+    successors = rng.integers(n_states, size=shape, dtype=np.int32)
+    probabilities = rng.dirichlet(np.ones(n_outcomes), shape[:2])
+    return MDP.from_successors(successors, probabilities, rng.random(shape[:2]))
+
+
+def random_dense(
+    n_states: int, n_actions: int = 4, concentration: float = 1.0, seed: int = 0
+) -> MDP:
+    """Dirichlet rows over all states, and rewards uniform on [0, 1)."""
+    require_size(n_states=n_states, n_actions=n_actions, n_outcomes=max(1, n_states // 3))
+    rng = np.random.default_rng(seed)
+    transitions = rng.dirichlet(np.full(n_states, concentration), (n_states, n_actions))
+    return MDP.from_dense(transitions, rng.random((n_states, n_actions)))
+
+
+def chain(n_states: int, slip: float = 0.0) -> MDP:
+    """A line. A step goes the other way with probability `slip`; the last state pays 1 a step."""
+    require_size(n_states=n_states, outcomes=4)
+    require_probability(slip=slip)
+    states = np.arange(n_states)
+    successors = np.clip(states[:, None, None] + np.array([[-1, 1], [1, -1]]), 0, n_states - 1)
+    probabilities = np.broadcast_to([1 - slip, slip], successors.shape)
+    return MDP.from_successors(
+        successors, probabilities, states == n_states - 1, action_names=("left", "right")
+    )
+
+
+def cycle(n_states: int) -> MDP:
+    """A ring with one action, in which state 0 pays 1. It never mixes."""
+    require_size(n_states=n_states)
+    states = np.arange(n_states)
+    successors = ((states + 1) % n_states)[:, None, None]
+    return MDP.from_successors(successors, np.ones(successors.shape), states == 0)

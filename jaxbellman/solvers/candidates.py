@@ -1,0 +1,197 @@
+"""Each solver, set up for a job, with estimates of the time and memory that it would take."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxbellman.model.chains import ChainForm, EdgeForm, MatrixForm, SelectedForm
+from jaxbellman.model.structure import Structure
+from jaxbellman.numerics import threads
+from jaxbellman.numerics.arrays import T, power_of_two_below
+from jaxbellman.solvers import ordering
+from jaxbellman.solvers.base import Solver
+from jaxbellman.solvers.doubling import Doubling
+from jaxbellman.solvers.elimination import Elimination
+from jaxbellman.solvers.hardware import CPU, Hardware
+from jaxbellman.solvers.lu import LU
+from jaxbellman.solvers.schedule import make_schedule
+from jaxbellman.solvers.shared_lu import FEWEST_TO_SHARE, SharedLU
+from jaxbellman.solvers.sweeps import Sweeps
+
+_DOUBLINGS = 15  # enough for gamma = 0.999
+_BASIS_LENGTH = 36  # typical of a shared LU
+
+
+class Candidate(NamedTuple):
+    build: Callable[[], Solver]  # deferred, since preparing a solver can take a while
+    time: float  # nanoseconds for one policy at all gammas; for sweeps, of one sweep
+    floats: float  # working memory for one policy
+    least_tile: int = 1  # the policies that it needs at once to be efficient
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What the choice of a solver may depend on. The values of the gammas are not part of it."""
+
+    structure: Structure
+    hardware: Hardware
+    n_policies: int
+    n_gammas: int
+    deterministic: bool
+    memory: int  # bytes that the tiles in flight may take together
+
+    @property
+    def n_states(self) -> int:
+        return self.structure.n_states
+
+    @property
+    def n_values(self) -> int:
+        """For one policy."""
+        return self.n_states * self.n_gammas
+
+    def tile(self, floats: float, least: int = 1) -> int:
+        """How many policies to solve at once, if each takes this many floats."""
+        floats += 2 * self.structure.available.size + 4 * self.n_values
+        wanted = max(self.hardware.tile_bytes / (8 * floats), least)
+        return min(power_of_two_below(min(wanted, self.memory / (8 * floats))), self.n_policies)
+
+    def gammas_at_once(self, floats_per_gamma: float) -> int:
+        room = max(self.hardware.tile_bytes, min(16 * 8 * floats_per_gamma, self.memory / 4))
+        return max(1, min(self.n_gammas, int(room / (8 * floats_per_gamma))))
+
+    def product_time(self, form: ChainForm, tile: int, lanes: int = 1) -> float:
+        """Of P_pi times `lanes` vectors, for one policy of a tile."""
+        work, speed = form.work, self.hardware
+        return (
+            work.gathered * (speed.gather * lanes + speed.index / tile)
+            + work.scattered * (speed.gather * lanes + speed.index)
+            + work.multiplied * (speed.multiply * lanes + 2 * speed.stream / tile)
+            + work.stored * speed.stream
+            + speed.launch / tile
+        )
+
+    def build_time(self, form: ChainForm) -> float:
+        return (form.work.built + 4 * form.work.stored) * self.hardware.stream
+
+    @functools.cached_property
+    def explicit_form(self) -> ChainForm:
+        return self.structure.explicit_form(self.deterministic)
+
+    @functools.cached_property
+    def edge_form(self) -> EdgeForm | None:
+        return None if self.structure.graph is None else EdgeForm(self.structure.graph)
+
+    @functools.cached_property
+    def order(self) -> tuple[list[ordering.Round], ordering.Fill] | None:
+        """Of an elimination, where there is one of a size worth planning."""
+        graph, most = self.structure.graph, self.hardware.most_paths + 20 * self.n_states
+        if graph is None:
+            return None
+        return self.remember("order", lambda: ordering.eliminate_in_rounds(graph.adjacency(), most))
+
+    def remember(self, name: str, analyse: Callable[[], T]) -> T:
+        memo, key = self.structure.memo, (name, self.hardware)
+        if key not in memo:
+            memo[key] = analyse()
+        return memo[key]
+
+
+def sweeps(job: Job, patience: int | None = None) -> Candidate:
+    speed = job.hardware
+
+    def with_form(form: ChainForm) -> Candidate:
+        work = form.work
+        least = 4 * speed.lanes if work.multiplied else speed.lanes if work.gathered else 1
+        floats = work.stored + speed.sweep_block * job.n_states
+        product = job.product_time(form, job.tile(floats, least))
+        # Test often where a sweep costs much more than adding its term for every gamma.
+        adding = 2 * job.n_values * speed.stream + 8 * speed.launch / job.tile(floats, least)
+        block = min(speed.sweep_block, max(2, power_of_two_below(16 * adding / product)))
+        time = product + adding / block + job.build_time(form) / 30
+        can_end = job.structure.can_end
+        return Candidate(lambda: Sweeps(form, block, can_end, patience), time, floats, least)
+
+    forms = [job.structure.mixed_form(), job.explicit_form, *filter(None, [job.edge_form])]
+    return min(map(with_form, forms), key=lambda candidate: candidate.time)
+
+
+def elimination(job: Job) -> Candidate | None:
+    if job.order is None or (form := job.edge_form) is None:
+        return None
+    rounds, fill = job.order
+    speed, graph = job.hardware, form.graph
+    at_once = job.gammas_at_once(fill.entries)
+    floats = fill.entries * at_once + 2 * form.work.stored
+    least = -(-2 * speed.lanes // at_once)
+    lanes = job.tile(floats, least) * at_once
+    per_lane = (fill.products + 2 * fill.entries) * (speed.path + 2 * speed.index / lanes)
+    per_lane += 9 * len(rounds) * speed.launch / lanes
+
+    def build() -> Solver:
+        schedule = job.remember(
+            "schedule", lambda: make_schedule(rounds, graph.sources, graph.targets, speed.packets)
+        )
+        return Elimination(form, schedule, at_once)
+
+    return Candidate(build, job.n_gammas * per_lane + job.build_time(form), floats, least)
+
+
+def lu(job: Job) -> Candidate:
+    speed, size = job.hardware, job.n_states**2
+    at_once = job.gammas_at_once(2 * size)
+    per_gamma = size * (job.n_states / 3 * speed.factorise + 40 * speed.stream)
+    floats = size * (1 + 2 * at_once)
+    return Candidate(lambda: LU(job.explicit_form, at_once), job.n_gammas * per_gamma, floats)
+
+
+def doubling(job: Job) -> Candidate:
+    speed, form = job.hardware, job.explicit_form
+    if isinstance(form, SelectedForm) and form.width == 1:
+        floats = 4 * job.n_states
+        step = job.n_states * 3 * speed.index + job.n_values * (speed.gather + 2 * speed.stream)
+    else:
+        size = job.n_states**2
+        floats = 3 * size
+        step = size * ((job.n_states + 2 * job.n_gammas) * speed.multiply + 4 * speed.stream)
+        step += 6 * job.n_values * speed.stream + 100 * speed.stream * 20
+    step += 5 * speed.launch / job.tile(floats)
+    return Candidate(lambda: Doubling(form), _DOUBLINGS * step, floats)
+
+
+def shared_lu(job: Job) -> Candidate:
+    form, n_states = job.explicit_form, job.n_states
+    if isinstance(form, MatrixForm):
+        entries = n_states**2
+        factorise, solve = entries * (n_states / 3 * CPU.factorise + 3), entries * 0.3
+    else:
+        graph = job.structure.graph
+        assert graph is not None
+        entries, products = (
+            job.order[1]
+            if job.order
+            else job.remember("fill", lambda: ordering.estimate_fill(graph.adjacency()))
+        )
+        factorise = 150e3 + 200 * n_states + 10 * entries + 0.3 * products
+        solve = 10 * n_states + 0.8 * entries
+    time = job.n_gammas * (factorise + solve)
+    if job.n_gammas >= FEWEST_TO_SHARE:
+        time = factorise + _BASIS_LENGTH * (solve + 6 * n_states + 30e3)
+    time += 200e3 + 4 * job.n_values
+    if not job.hardware.is_host:
+        time /= min(threads.n_cores(), job.n_policies)
+    floats = 3 * entries + 4 * job.n_values
+    return Candidate(
+        lambda: SharedLU(form),
+        time,
+        floats,
+        least_tile=1 if job.hardware.is_host else threads.n_cores(),
+    )
+
+
+DIRECT: dict[str, Callable[[Job], Candidate | None]] = {
+    Elimination.name: elimination,
+    LU.name: lu,
+    Doubling.name: doubling,
+    SharedLU.name: shared_lu,
+}

@@ -1,0 +1,99 @@
+"""Choose the solvers for a job, and how many policies they get at once."""
+
+import numpy as np
+
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.numerics import memory
+from jaxbellman.numerics.arrays import power_of_two_below, pytree, static
+from jaxbellman.solvers import candidates
+from jaxbellman.solvers.base import Solver
+from jaxbellman.solvers.candidates import Candidate, Job
+from jaxbellman.solvers.sweeps import Sweeps
+
+METHODS = ("auto", Sweeps.name, *candidates.DIRECT)
+
+_FAST_MIXING = 30  # the sweeps that a chain needs if it mixes like a random graph
+_LOW_GAMMA = 150  # the sweeps that any chain needs at gamma = 0.87
+_NEVER = 10**6  # a direct solver that costs this many sweeps is not worth compiling
+
+
+@pytree
+class Plan:
+    """Solvers in the order in which they are tried, each on the members that are left."""
+
+    solvers: tuple[Solver, ...]
+    tile: int = static()  # policies at once
+    tile_time: float = static()  # a rough figure, in nanoseconds
+    tile_bytes: int = static()
+
+    @property
+    def method(self) -> str:
+        return "+".join(solver.name for solver in self.solvers)
+
+
+def make_plan(job: Job, method: str) -> Plan:
+    if method == "auto":
+        ladder = _choose(job)
+    elif method == Sweeps.name:
+        ladder = [_expected(candidates.sweeps(job))]
+    else:
+        ladder = [_insist(job, method)]
+    floats = max(rung.floats for rung in ladder)
+    tile = min(job.tile(ladder[0].floats, ladder[0].least_tile), job.tile(floats, job.n_policies))
+    return Plan(
+        solvers=tuple(rung.build() for rung in ladder),
+        tile=tile,
+        tile_time=float(
+            power_of_two_below(tile * (ladder[0].time + 3 * job.n_values * job.hardware.index))
+        ),
+        tile_bytes=power_of_two_below(8 * tile * (floats + 4 * job.n_values)),
+    )
+
+
+def _choose(job: Job) -> list[Candidate]:
+    sweeps = candidates.sweeps(job)
+    fitting = [
+        candidate
+        for propose in candidates.DIRECT.values()
+        if (candidate := propose(job)) and 8 * candidate.floats <= job.memory
+    ]
+    direct = min(fitting, key=lambda candidate: candidate.time, default=None)
+    if direct is None or direct.time > _NEVER * sweeps.time:
+        return [_expected(sweeps)]
+    # A direct solution is checked by one more product for each gamma; a series bounds itself.
+    break_even = direct.time / sweeps.time + job.n_gammas
+    if break_even < _FAST_MIXING or (break_even < _LOW_GAMMA and not _mixes_fast(job)):
+        return [direct]
+    return [_expected(candidates.sweeps(job, power_of_two_below(1.4 * break_even))), direct]
+
+
+def _expected(sweeps: Candidate) -> Candidate:
+    return sweeps._replace(time=_FAST_MIXING * sweeps.time)
+
+
+def _mixes_fast(job: Job) -> bool:
+    """Whether a random walk on the model's graph soon forgets where it began."""
+    graph = job.structure.graph
+    if graph is None:
+        return True
+
+    def walk() -> bool:
+        steps = graph.adjacency().astype(float)
+        degrees = np.maximum(steps.sum(axis=1), 1)
+        signal = np.random.default_rng(0).random(job.n_states)
+        for _ in range(_FAST_MIXING // 2):
+            signal = steps @ signal / degrees
+        return bool((signal.max() if job.structure.can_end else np.ptp(signal)) < 1e-4)
+
+    return job.remember("mixes fast", walk)
+
+
+def _insist(job: Job, method: str) -> Candidate:
+    advice = "Use method='auto'."
+    candidate = candidates.DIRECT[method](job)
+    if candidate is None:
+        raise InvalidInputError(
+            f"method={method!r} does not apply: this model's factors would be too dense. {advice}"
+        )
+    memory.require(8 * candidate.floats, f"method={method!r}, for one policy,", advice)
+    return candidate

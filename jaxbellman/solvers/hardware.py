@@ -1,0 +1,61 @@
+"""Measured speeds of each kind of device, from which solvers and tile sizes are chosen."""
+
+import dataclasses
+
+from jaxbellman.solvers.schedule import PacketCosts
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """Times are in nanoseconds: on one core of a CPU, or on a whole GPU."""
+
+    stream: float  # to read or write one float64 in order
+    gather: float  # one sparse entry, for one of many lanes
+    index: float  # one sparse entry's index and cache line, whatever the lanes
+    multiply: float  # one multiply-add of a large matrix product
+    factorise: float  # one multiply-add of a dense LU
+    launch: float  # to start one kernel
+    path: float  # one term of an elimination, for one lane
+    packets: PacketCosts
+    most_paths: float  # in an elimination: beyond this, planning it takes too long
+    tile_bytes: int  # the working set that a tile aims for
+    lanes: int  # the fewest that keep a gather efficient
+    sweep_block: int  # sweeps between tests, where sweeps are cheap
+    is_host: bool
+
+
+CPU = Hardware(
+    stream=0.12,
+    gather=0.2,
+    index=0.8,
+    multiply=0.024,
+    factorise=0.05,
+    launch=100,
+    path=0.3,
+    packets=PacketCosts(step=0.6, packet=4),
+    most_paths=2e6,
+    tile_bytes=1 << 20,
+    lanes=8,
+    sweep_block=8,
+    is_host=True,
+)
+
+GPU = Hardware(
+    stream=0.003,
+    gather=0.002,
+    index=0.01,
+    multiply=0.00004,
+    factorise=0.001,
+    launch=4000,
+    path=0.005,
+    packets=PacketCosts(step=2, packet=100),
+    most_paths=3e7,
+    tile_bytes=1 << 32,
+    lanes=32,
+    sweep_block=16,
+    is_host=False,
+)
+
+
+def hardware_of(platform: str) -> Hardware:
+    return CPU if platform == "cpu" else GPU

@@ -1,0 +1,85 @@
+"""A model as the peers get it: plain NumPy and SciPy arrays, prepared outside the timing."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+import jaxbellman as jb
+
+Solve = Callable[[np.ndarray, np.ndarray], Any]  # policies and gammas -> values [B, G, S]
+
+
+class Peer(NamedTuple):
+    name: str
+    prepare: Callable[["Problem"], Solve | None]  # None where it does not apply
+    batch: Callable[["Problem"], int] | None = None  # policies it needs at once; None: pair by pair
+
+
+class Problem:
+    def __init__(self, mdp: jb.MDP, can_factorise: bool = True) -> None:
+        self.n_states, self.n_actions = mdp.n_states, mdp.n_actions
+        self.can_factorise = can_factorise
+        n_pairs = self.n_states * self.n_actions
+        state, action, next_state, probability, reward, done = mdp.transitions()
+        pair = state.astype(np.int64) * self.n_actions + action
+        self.rewards = np.bincount(pair, probability * reward, n_pairs).reshape(self.n_states, -1)
+        self.is_dense = len(pair) > n_pairs * self.n_states / 4 and self.n_states > 100
+        kept = probability * ~done
+        if self.is_dense:
+            self.matrix: Any = np.zeros((n_pairs, self.n_states))
+            self.matrix[pair, next_state] = kept
+        else:
+            self.matrix = scipy.sparse.csr_array(
+                (kept, (pair, next_state)), (n_pairs, self.n_states)
+            )
+            self.matrix.eliminate_zeros()
+
+    @functools.cached_property
+    def dense(self) -> np.ndarray:
+        """P[s, a, s']."""
+        matrix = self.matrix if self.is_dense else self.matrix.toarray()
+        return matrix.reshape(self.n_states, self.n_actions, self.n_states)
+
+    @functools.cached_property
+    def edges(self) -> tuple[Any, Any]:
+        """The pattern that every P_pi shares, and the matrix that takes a policy to its entries."""
+        entries = self.matrix.tocoo()
+        keys = (entries.row // self.n_actions).astype(np.int64) * self.n_states + entries.col
+        keys, edge = np.unique(keys, return_inverse=True)
+        shape = (self.n_states, self.n_states)
+        pattern = scipy.sparse.csr_array(
+            (np.ones(len(keys)), np.divmod(keys, self.n_states)), shape
+        )
+        pattern.indices, pattern.indptr = (
+            pattern.indices.astype(np.int32),
+            pattern.indptr.astype(np.int32),
+        )
+        mixer = scipy.sparse.csr_array(
+            (entries.data, (edge, entries.row)), (len(keys), self.rewards.size)
+        )
+        return pattern, mixer
+
+    def probabilities(self, policies: np.ndarray) -> np.ndarray:
+        return np.eye(self.n_actions)[policies] if policies.dtype.kind == "i" else policies
+
+    def chain(self, policy: np.ndarray) -> tuple[Any, np.ndarray]:
+        """P_pi, dense or sparse as the model is, and r_pi."""
+        if policy.ndim == 1:
+            pairs = np.arange(self.n_states) * self.n_actions + policy
+            return self.matrix[pairs], self.rewards.ravel()[pairs]
+        rewards = np.einsum("sa,sa->s", policy, self.rewards)
+        if self.is_dense:
+            return (policy[:, None] @ self.dense)[:, 0], rewards
+        pattern, mixer = self.edges
+        entries = (mixer @ policy.ravel(), pattern.indices, pattern.indptr)
+        return scipy.sparse.csr_array(entries, pattern.shape), rewards
+
+    def relative_error(self, policy: np.ndarray, gammas: np.ndarray, values: np.ndarray) -> float:
+        """A bound on the error of values [G, S] from their residual, found without jaxbellman."""
+        chain, rewards = self.chain(policy)
+        residual = rewards + gammas[:, None] * (chain @ values.T).T - values
+        scale = np.maximum(np.abs(values).max(axis=1), np.abs(rewards).max())
+        return float((np.abs(residual).max(axis=1) / (1 - gammas) / scale).max())

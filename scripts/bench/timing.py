@@ -1,0 +1,134 @@
+"""Time jaxbellman and its peers on one input, and check the answers of both."""
+
+import dataclasses
+import gc
+import math
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxbellman as jb
+from bench.problem import Peer, Problem
+
+ACCURACY = 1e-8
+_FAR_BEHIND = 4  # a peer this many times slower than the best so far gets no longer sample
+
+
+@dataclasses.dataclass
+class PeerTime:
+    name: str
+    seconds: float  # scaled to all policies and gammas
+    pairs_timed: int
+    error: float  # relative
+
+    @property
+    def is_right(self) -> bool:
+        return self.error <= ACCURACY
+
+
+def once(function: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = jax.block_until_ready(function())
+    return time.perf_counter() - start, result
+
+
+def warm(function: Callable[[], Any], budget: float = 1.0) -> float:
+    """The median of at least 3 calls, and of as many as fit in `budget` seconds."""
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < budget and len(times) < 2000):
+        times.append(once(function)[0])
+    return statistics.median(times)
+
+
+def peak_memory() -> int:
+    """In bytes: of the card, or else of this process."""
+    statistics = jax.devices()[0].memory_stats()
+    if statistics:
+        return statistics["peak_bytes_in_use"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def reference(
+    mdp: jb.MDP, policies: np.ndarray, gammas: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Values well within the accuracy, to judge peers by, and the scale of each."""
+    values = np.asarray(jb.evaluate(mdp, policies, gammas, rtol=ACCURACY / 30, throw=False).values)
+    one_step = np.abs(np.asarray(jb.evaluate(mdp, policies, 0.0).values)).max(axis=-1)
+    return values, np.maximum(np.abs(values).max(axis=-1), one_step[:, None])
+
+
+def time_peers(
+    peers: Sequence[Peer],
+    problem: Problem,
+    policies: np.ndarray,
+    gammas: np.ndarray,
+    truth: tuple[np.ndarray, np.ndarray],
+    budget: float,
+) -> list[PeerTime]:
+    times: list[PeerTime] = []
+    for peer in peers:
+        best = min((other.seconds for other in times if other.is_right), default=math.inf)
+        if timed := _time_peer(peer, problem, policies, gammas, truth, budget, best):
+            times.append(timed)
+        gc.collect()
+    return times
+
+
+def _time_peer(
+    peer: Peer,
+    problem: Problem,
+    policies: np.ndarray,
+    gammas: np.ndarray,
+    truth: tuple[np.ndarray, np.ndarray],
+    budget: float,
+    best: float,
+) -> PeerTime | None:
+    """Time a peer on as many policies as fit in the budget, and scale that to all of them."""
+    solve = peer.prepare(problem)
+    if solve is None:
+        return None
+
+    def run(n_policies: int, chosen: slice = slice(None)) -> PeerTime:
+        seconds, values = once(lambda: solve(policies[:n_policies], gammas[chosen]))
+        exact, scale = (part[:n_policies, chosen] for part in truth)
+        errors = np.abs(_to_host(values[: len(exact)]) - exact).max(axis=-1) / np.maximum(
+            scale, 1e-300
+        )
+        n_pairs = n_policies * len(gammas[chosen])
+        error = float(np.nan_to_num(errors, nan=np.inf).max())
+        return PeerTime(peer.name, seconds * len(policies) * len(gammas) / n_pairs, n_pairs, error)
+
+    least = min(len(policies), peer.batch(problem) if peer.batch else 1)
+    if peer.batch:
+        # The warm-up compiles for this shape. Low gammas keep an iterative peer's short.
+        solve(policies[:least], np.full_like(gammas, 0.5))
+    else:
+        run(1, slice(1))
+        ends = run(1, slice(None, None, max(1, len(gammas) - 1)))
+        if not ends.is_right or ends.seconds > len(gammas) / 2 * _FAR_BEHIND * best:
+            return ends
+    sample = run(least)
+    spent = sample.seconds * least / len(policies)
+    if not sample.is_right or sample.seconds > _FAR_BEHIND * best or spent > budget:
+        return sample
+    count = min(len(policies), max(1, int(budget / spent / 3)) * least)
+    return min((run(count) for _ in range(3)), key=lambda timed: timed.seconds)
+
+
+def _to_host(values: Any) -> np.ndarray:
+    """From JAX, CuPy or PyTorch."""
+    return np.asarray(
+        values.get()
+        if hasattr(values, "get")
+        else values.cpu()
+        if hasattr(values, "cpu")
+        else values
+    )

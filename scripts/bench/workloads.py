@@ -1,0 +1,96 @@
+"""The benchmark's inputs."""
+
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import jaxbellman as jb
+
+SIXTEEN = tuple(1 - np.logspace(-1, -3, 16))
+
+Model = Callable[[float, int], jb.MDP]  # from a factor on the number of states, and a seed
+Policies = Callable[[jb.MDP, int, int], np.ndarray]  # from a count and a seed
+
+
+def stochastic(mdp: jb.MDP, count: int, seed: int) -> np.ndarray:
+    """Dirichlet(1) in each state."""
+    policies = np.empty((count, mdp.n_states, mdp.n_actions))
+    available = mdp.available
+
+    def fill(part: np.ndarray, rng: np.random.Generator) -> None:
+        rng.standard_exponential(out=part)
+        part *= available
+        part /= part.sum(axis=-1, keepdims=True)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fill, np.array_split(policies, 16), np.random.default_rng(seed).spawn(16)))
+    return policies
+
+
+def deterministic(mdp: jb.MDP, count: int, seed: int) -> np.ndarray:
+    return stochastic(mdp, count, seed).argmax(axis=-1)
+
+
+def thresholds(mdp: jb.MDP, count: int, seed: int) -> np.ndarray:
+    levels = np.random.default_rng(seed).integers(mdp.n_states, size=(count, mdp.n_actions - 1))
+    return jb.policies.threshold(mdp, np.sort(levels))
+
+
+def with_random_rewards(mdp: jb.MDP, seed: int) -> jb.MDP:
+    state, action, next_state, probability, _, done = mdp.transitions()
+    rewards = np.random.default_rng(seed).random((mdp.n_states, mdp.n_actions))[state, action]
+    return jb.MDP.from_transitions(state, action, next_state, probability, rewards, done=done)
+
+
+def gym(name: str) -> Model:
+    return lambda size, seed: jb.from_gymnasium(name)
+
+
+def dense(n_states: int) -> Model:
+    return lambda size, seed: jb.problems.random_dense(round(n_states * size), 8, 0.05, seed)
+
+
+def garnet(n_states: int) -> Model:
+    return lambda size, seed: jb.problems.garnet(round(n_states * size), 4, 5, seed)
+
+
+def grid(side: int, slip: float) -> Model:
+    return lambda size, seed: jb.problems.open_grid(*[round(side * size**0.5)] * 2, slip, seed)
+
+
+def queue(n_states: int) -> Model:
+    return lambda size, seed: with_random_rewards(jb.problems.queue(round(n_states * size)), seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: Model
+    policies: Policies
+    n_policies: int
+    floor: float  # the least ratio to the fastest peer that is acceptable
+    gammas: tuple[float, ...] = SIXTEEN
+    can_factorise: bool = True  # whether a peer's sparse LU would finish
+
+
+CPU = {
+    "polytope": Workload(gym("FrozenLake-v1"), stochastic, 100_000, 3, (0.99,)),
+    "lake": Workload(gym("FrozenLake8x8-v1"), stochastic, 1024, 15),
+    "taxi": Workload(gym("Taxi-v4"), stochastic, 256, 15),
+    "dense": Workload(dense(1000), stochastic, 64, 8, can_factorise=False),
+    "garnet": Workload(garnet(100_000), stochastic, 16, 20, can_factorise=False),
+    "grid": Workload(grid(100, 0.2), stochastic, 32, 5),
+    "queue": Workload(queue(10_000), thresholds, 64, 5),
+    "maze": Workload(grid(500, 0), deterministic, 16, 10),
+    "garnet-one-gamma": Workload(garnet(100_000), stochastic, 32, 3, (0.99,), can_factorise=False),
+    "grid-one-gamma": Workload(grid(100, 0.2), stochastic, 64, 1.5, (0.999,)),
+}
+
+GPU = {
+    "dense": Workload(dense(8192), stochastic, 1024, 5, can_factorise=False),
+    "garnet": Workload(garnet(1_000_000), stochastic, 256, 5, can_factorise=False),
+    "lake": Workload(gym("FrozenLake8x8-v1"), stochastic, 1_000_000, 5),
+    "taxi": Workload(gym("Taxi-v4"), stochastic, 65_536, 5),
+    "grid": Workload(grid(100, 0.2), stochastic, 1024, 5),
+}
