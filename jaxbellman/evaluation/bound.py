@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, largest
+from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, largest, largest_magnitude
 from jaxbellman.solvers.sweeps import Series
 
 PerMember = Float[Array, "B G"]
@@ -30,14 +30,14 @@ def from_residual(
     roundings: int,
 ) -> Bound:
     """|v - v_pi| <= horizon * |r + gamma P v - v|, for one policy and one gamma."""
-    size = jnp.abs(values).max()
+    size = largest_magnitude(values)
     floor = horizon * _rounding(roundings + _INPUT_ROUNDINGS, reward_size + size)
     return _bound(horizon * largest(jnp.abs(residual)) + floor, floor, size, reward_size)
 
 
 def from_series(series: Series, reward_size: Array, horizon: Array, roundings: int) -> Bound:
     """The tail of the series, plus what rounding did to each term and to their sum."""
-    size = jnp.abs(series.values).max(axis=0)
+    size = largest_magnitude(series.values)
     floor = horizon * _rounding(_INPUT_ROUNDINGS, reward_size + size)
     terms = horizon * _rounding(roundings, reward_size + series.mass)
     summing = _rounding(2.0 * series.steps + 4, series.mass + jnp.abs(series.tail))

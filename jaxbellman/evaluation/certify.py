@@ -73,30 +73,31 @@ def solve(
 def _refine(system: System, solver: Solver, tolerance: Tolerance, estimate: Estimate) -> Estimate:
     """Correct the values by the solution for their residual, until that stops being of use."""
 
-    def correct(state: tuple[Estimate, Array]) -> tuple[Estimate, Array]:
-        estimate, unfinished = state
-        chain = solver.form.build(system.model, system.policy)
-        residual = _residual(system, chain, estimate.values)
-        goal = _goal(system, tolerance, estimate, unfinished)
+    def correct(state: tuple[Estimate, Array, Array]) -> tuple[Estimate, Array, Array]:
+        estimate, unfinished, round_ = state
+        # Were the chain the same in every round, XLA would build it even when none is needed.
+        policy = jax.tree.map(lambda lanes: jnp.where(unfinished.any(axis=1), lanes, 0), system.policy)
+        chain = solver.form.build(system.model, policy)
+        residual = jnp.where(unfinished, _residual(system, chain, estimate.values), 0)
+        goal = _goal(system, tolerance, estimate, unfinished, round_)
         proposal = solver.solve(chain, system.gammas, residual, goal)
         values = jnp.where(unfinished, estimate.values + proposal.values, estimate.values)
         measured = _measure(system, chain, values)
         corrected = Estimate(
             values,
-            jax.tree.map(
-                lambda new, old: jnp.where(unfinished, new, old), measured, estimate.bound
-            ),
+            jax.tree.map(lambda new, old: jnp.where(unfinished, new, old), measured, estimate.bound),
             estimate.steps + proposal.steps,
         )
         gained = measured.error - measured.floor < (estimate.bound.error - estimate.bound.floor) / 2
-        return corrected, unfinished & gained & needs_work(corrected)
+        worth_more = gained | proposal.provisional
+        return corrected, unfinished & worth_more & needs_work(corrected), round_ + 1
 
     def needs_work(estimate: Estimate) -> Array:
         finished = tolerance.is_met(estimate.bound) | _is_at_floor(estimate.bound, tolerance)
         return system.wanted & ~finished & (estimate.steps <= tolerance.max_steps - solver.stride)
 
     return jax.lax.while_loop(
-        lambda state: state[1].any(), correct, (estimate, needs_work(estimate))
+        lambda state: state[1].any(), correct, (estimate, needs_work(estimate), jnp.array(0))
     )[0]
 
 
@@ -118,7 +119,7 @@ def _input_roundings(system: System) -> int:
     return system.model.roundings + 2 * total_roundings(system.model.n_actions) + 5
 
 
-def _goal(system: System, tolerance: Tolerance, estimate: Estimate, wanted: Array) -> Goal:
+def _goal(system: System, tolerance: Tolerance, estimate: Estimate, wanted: Array, round_: Array) -> Goal:
     """Half of the tolerance, which leaves room for rounding, but no less than rounding allows."""
     _, floor, scale = estimate.bound
     return Goal(
@@ -126,6 +127,7 @@ def _goal(system: System, tolerance: Tolerance, estimate: Estimate, wanted: Arra
         relative=jnp.maximum(tolerance.rtol / 2, 4 * UNIT_ROUNDOFF * system.horizon),
         horizon=system.horizon,
         steps_left=jnp.where(wanted, tolerance.max_steps - estimate.steps, 0),
+        round=round_,
     )
 
 
@@ -159,7 +161,7 @@ def _open_with_sweeps(
 ) -> Estimate:
     """From zero, all gammas share each sweep, and checking each would cost as much again."""
     chain = sweeps.form.build(system.model, system.policy)
-    goal = _goal(system, tolerance, zero, system.wanted)
+    goal = _goal(system, tolerance, zero, system.wanted, jnp.array(0))
     series = sweeps.sum_series(chain, system.gammas, system.rewards[..., None], goal)
     roundings = _input_roundings(system) + chain.roundings()
     proven = bound.from_series(series, system.reward_size[:, None], system.horizon, roundings)

@@ -14,12 +14,13 @@ import numpy as np
 
 from jaxbellman.evaluation import planning
 from jaxbellman.evaluation.result import Members
-from jaxbellman.evaluation.tiles import evaluate_batch
+from jaxbellman.evaluation.tiles import evaluate_batch, evaluate_tiles, to_tiles
 from jaxbellman.model.mdp import MDP
 from jaxbellman.numerics import float64, memory, threads
 from jaxbellman.numerics.arrays import AnyArray
 
-_compiled = jax.jit(evaluate_batch)
+_evaluate_batch, _evaluate_tiles = jax.jit(evaluate_batch), jax.jit(evaluate_tiles)
+_TRANSPOSED_AT_ONCE = 1 << 15  # floats, which stay in the cache
 
 
 def evaluate_eagerly(
@@ -28,7 +29,8 @@ def evaluate_eagerly(
     """Members whose summary is in NumPy. So are the values, unless they are to stay on a GPU."""
     n_policies, n_gammas = len(policies), len(numbers) - 3
     device = planning.device_for(policies)
-    on_device = device.platform != "cpu" and float64.enabled()
+    on_host = planning.hardware_of(device).is_host
+    on_device = not on_host and float64.enabled()
     shape = (n_policies, n_gammas, mdp.n_states)
     memory.require(
         8 * n_policies * n_gammas * (mdp.n_states + 10),
@@ -36,20 +38,22 @@ def evaluate_eagerly(
         "Evaluate the policies in parts, or use `jaxbellman sweep`, which stores results as it goes.",
         device if on_device else None,
     )
-    if device.platform == "cpu":
+    if on_host:
         policies, starts = np.asarray(policies), None if starts is None else np.asarray(starts)
     schedule = planning.for_slabs(mdp, device, n_policies, n_gammas, policies.ndim == 2, method)
     model, plan, slab = planning.tables_on(mdp, device), schedule.plan, schedule.slab
 
+    # On the CPU, the copies in and out also change the layout, which saves XLA two buffers.
+    compiled = _evaluate_tiles if on_host else _evaluate_batch
+
+    def cut(batch: AnyArray, first: int) -> AnyArray:
+        part = _cut(batch, first, slab)
+        return to_tiles(part, plan.tile) if on_host else part
+
     def evaluate_slab(first: int) -> Members:
         with jax.enable_x64(True):
-            warm = None if starts is None else _cut(starts, first, slab)
-            return _compiled(model, plan, _cut(policies, first, slab), numbers, warm)
-
-    if n_policies == slab:
-        values, summary = evaluate_slab(0)
-        values = values if float64.enabled() else np.array(values)
-        return Members(values, np.asarray(summary)), plan.method
+            warm = None if starts is None else cut(starts, first)
+            return compiled(model, plan, cut(policies, first), numbers, warm)
 
     values = _DeviceResult(shape, device) if on_device else _HostResult(shape)
     summary = np.empty((n_policies, n_gammas, 5))
@@ -87,7 +91,20 @@ class _HostResult:
         self.array = buffer[offset : offset + math.prod(shape)].reshape(shape)
 
     def write(self, first: int, part: jax.Array) -> None:
-        self.array[first : first + len(part)] = np.asarray(part)[: len(self.array) - first]
+        slab, result = np.asarray(part), self.array[first:]
+        if slab.ndim == 3:
+            result[: len(slab)] = slab[: len(result)]
+            return
+        n_tiles, n_states, tile, n_gammas = slab.shape
+        n_whole = min(n_tiles, len(result) // tile)
+        whole = result[: n_whole * tile].reshape(n_whole, tile, n_gammas, n_states)
+        rest = result[n_whole * tile : n_tiles * tile]
+        step = max(64, _TRANSPOSED_AT_ONCE // (tile * n_gammas))
+        for start in range(0, n_states, step):
+            block = slab[:, start : start + step].transpose(0, 2, 3, 1)
+            whole[..., start : start + step] = block[:n_whole]
+            if len(rest):
+                rest[..., start : start + step] = block[n_whole, : len(rest)]
 
 
 class _DeviceResult:

@@ -60,7 +60,7 @@ def for_tiles(
     deterministic: bool,
     method: str,
 ) -> Plan:
-    hardware = hardware_of(device.platform)
+    hardware = hardware_of(device)
     job = Job(structure, hardware, n_policies, n_gammas, deterministic, _working_memory(device))
     return make_plan(job, method)
 
@@ -70,7 +70,7 @@ def _plan_slabs(
 ) -> Slabs:
     plan = for_tiles(structure, device, bucket, n_gammas, deterministic, method)
     slab, n_threads = plan.tile, _GPU_THREADS
-    if device.platform == "cpu":
+    if hardware_of(device).is_host:
         whole_time = plan.tile_time * bucket / plan.tile
         n_threads = max(1, min(threads.n_cores(), int(whole_time / _WORTH_A_THREAD)))
         share = power_of_two_below(bucket / n_threads)

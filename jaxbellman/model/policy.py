@@ -40,8 +40,7 @@ Policy = Stochastic | Deterministic
 def read_policy(model: Tables, raw: Array) -> tuple[Policy, Float[Array, "*B"]]:
     """A policy [S, A, *B] or [S, *B], and its defect: how far a row of P_pi sums from 1.
 
-    The defect is infinite for a negative probability or an action that cannot be taken. What is
-    returned for a wrong row is harmless, so that it cannot disturb the rest of a batch.
+    The defect is infinite for a negative probability or an action that cannot be taken.
     """
     read = _read_stochastic if jnp.issubdtype(raw.dtype, jnp.floating) else _read_deterministic
     policy, chain_row_sums, allowed = read(model, raw)
@@ -55,13 +54,11 @@ def is_valid(defect: Array, raw: Array) -> Bool[Array, "*B"]:
 
 def _read_stochastic(model: Tables, raw: Array) -> tuple[Policy, Array, Array]:
     raw = jnp.where(align(model.live, raw), raw.astype(jnp.float64), 0)
-    wrong = ~(raw >= 0) | (raw > 2) | ((raw > 0) & ~align(model.available, raw))
-    raw = jnp.where(wrong, 0, raw)
     # The sums are constants to differentiation, so the gradient is occupancy times q.
     sums = constant(total(raw, axis=1))
     policy = Stochastic(raw * (1 / jnp.where(sums > 0, sums, 1))[:, None])
-    allowed = total(wrong.astype(jnp.float64), axis=1) == 0
-    return policy, Stochastic(raw).average(model.row_sums), allowed
+    stray = total(jnp.abs(raw) - raw * align(model.available.astype(raw.dtype), raw), axis=1)
+    return policy, Stochastic(raw).average(model.row_sums), stray == 0
 
 
 def _read_deterministic(model: Tables, raw: Array) -> tuple[Policy, Array, Array]:

@@ -50,6 +50,15 @@ def take(array: AnyArray, rows: AnyArray) -> AnyArray:
     return jnp.asarray(array).at[rows].get(**IN_BOUNDS)
 
 
+def take_or_zero(array: AnyArray, rows: AnyArray) -> AnyArray:
+    """`array[rows]`, with zeros for the row -1."""
+    xp = namespace(array, rows)
+    if len(array) == 0:
+        return xp.zeros(rows.shape + array.shape[1:])
+    taken = take(array, xp.maximum(rows, 0))
+    return xp.where(align(rows >= 0, taken), taken, 0)
+
+
 def align(array: AnyArray, like: AnyArray) -> AnyArray:
     """Append axes so that `array` broadcasts over the trailing batch axes of `like`."""
     return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
@@ -83,6 +92,11 @@ def total_roundings(count: int) -> int:
 def largest(magnitudes: jax.Array) -> jax.Array:
     """The maximum over axis 0, with NaN counted as infinity: XLA's own can drop a NaN."""
     return jnp.where(jnp.isnan(magnitudes), jnp.inf, magnitudes).max(axis=0)
+
+
+def largest_magnitude(array: jax.Array) -> jax.Array:
+    """max |array| over axis 0, without the temporary that XLA would make of the magnitudes."""
+    return jnp.maximum(array.max(axis=0), -array.min(axis=0))
 
 
 def power_of_two_above(count: float) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jaxbellman.numerics.arrays import AnyArray, align, namespace, pytree, take, total
+from jaxbellman.numerics.arrays import AnyArray, align, namespace, pytree, take, take_or_zero, total
 
 _WIDEST_ROW = 32
 _PIECE_WIDTH = 16
@@ -93,15 +93,11 @@ class Pattern(_Padded):
 
     def fill(self, values: AnyArray) -> SparseRows:
         """The matrix whose entry e is `values[e]`."""
-        xp = namespace(values, self.entries)
-        if len(values) == 0:
-            values = xp.zeros((1, *values.shape[1:]))
-        placed = take(values, xp.maximum(self.entries, 0))
-        weights = xp.where(align(self.entries >= 0, placed), placed, 0)
+        weights = take_or_zero(values, self.entries)
         if self.spill is None:
             return SparseRows(self.columns, weights)
         pieces, add_pieces = self.spill
-        ones = xp.ones(len(pieces.columns))
+        ones = namespace(weights).ones(len(pieces.columns))
         return SparseRows(self.columns, weights, (pieces.fill(values), add_pieces.fill(ones)))
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxbellman.model.mdp import MDP
+from jaxbellman.numerics import threads
 from jaxbellman.problems.parameters import require_probability, require_size
 
 
@@ -22,7 +23,13 @@ def random_dense(
     """Dirichlet rows over all states, and rewards uniform on [0, 1)."""
     require_size(n_states=n_states, n_actions=n_actions, n_outcomes=max(1, n_states // 3))
     rng = np.random.default_rng(seed)
-    transitions = rng.dirichlet(np.full(n_states, concentration), (n_states, n_actions))
+    transitions = np.empty((n_states, n_actions, n_states))
+
+    def draw(part: tuple[np.ndarray, np.random.Generator]) -> None:
+        rows, generator = part
+        rows[:] = generator.dirichlet(np.full(n_states, concentration), rows.shape[:2])
+
+    threads.for_each(draw, list(zip(np.array_split(transitions, 64), rng.spawn(64), strict=True)))
     return MDP.from_dense(transitions, rng.random((n_states, n_actions)))
 
 

@@ -13,14 +13,16 @@ from jaxbellman.solvers import ordering
 from jaxbellman.solvers.base import Solver
 from jaxbellman.solvers.doubling import Doubling
 from jaxbellman.solvers.elimination import Elimination
-from jaxbellman.solvers.hardware import CPU, Hardware
-from jaxbellman.solvers.lu import LU
+from jaxbellman.solvers.hardware import Hardware
+from jaxbellman.solvers.lu import DenseLU
 from jaxbellman.solvers.schedule import make_schedule
-from jaxbellman.solvers.shared_lu import FEWEST_TO_SHARE, SharedLU
+from jaxbellman.solvers.shared import BASIS_LENGTH, Shared
+from jaxbellman.solvers.sparse_lu import SparseLU
+from jaxbellman.solvers.direct import Direct, Factoriser
 from jaxbellman.solvers.sweeps import Sweeps
 
 _DOUBLINGS = 15  # enough for gamma = 0.999
-_BASIS_LENGTH = 36  # typical of a shared LU
+_SHARED_STEPS = 45  # typical for gammas from 0.9 to 0.999
 
 
 class Candidate(NamedTuple):
@@ -72,7 +74,7 @@ class Job:
         )
 
     def build_time(self, form: ChainForm) -> float:
-        return (form.work.built + 4 * form.work.stored) * self.hardware.stream
+        return (4 * form.work.built + 10 * form.work.stored) * self.hardware.stream
 
     @functools.cached_property
     def explicit_form(self) -> ChainForm:
@@ -83,12 +85,12 @@ class Job:
         return None if self.structure.graph is None else EdgeForm(self.structure.graph)
 
     @functools.cached_property
-    def order(self) -> tuple[list[ordering.Round], ordering.Fill] | None:
+    def order(self) -> ordering.Order | None:
         """Of an elimination, where there is one of a size worth planning."""
         graph, most = self.structure.graph, self.hardware.most_paths + 20 * self.n_states
         if graph is None:
             return None
-        return self.remember("order", lambda: ordering.eliminate_in_rounds(graph.adjacency(), most))
+        return self.remember("order", lambda: ordering.find_order(graph.adjacency(), most))
 
     def remember(self, name: str, analyse: Callable[[], T]) -> T:
         memo, key = self.structure.memo, (name, self.hardware)
@@ -116,33 +118,80 @@ def sweeps(job: Job, patience: int | None = None) -> Candidate:
     return min(map(with_form, forms), key=lambda candidate: candidate.time)
 
 
+class _Factors(NamedTuple):
+    """The costs of one factorisation and one solve, each for one of `lanes` side by side."""
+
+    build: Callable[[], Factoriser]
+    factorise: Callable[[int], float]
+    solve: Callable[[int], float]
+    floats: float
+    least_lanes: int = 1
+
+
+def _direct_or_shared(job: Job, factors: _Factors, form: ChainForm) -> Candidate:
+    speed, held = job.hardware, 2 * form.work.stored
+    at_once = job.gammas_at_once(factors.floats)
+    floats, least = factors.floats * at_once + held, -(-factors.least_lanes // at_once)
+    lanes = job.tile(floats, least) * at_once
+    time = job.n_gammas * (factors.factorise(lanes) + factors.solve(lanes)) + job.build_time(form)
+    direct = Candidate(lambda: Direct(factors.build(), at_once), time, floats, least)
+
+    floats = factors.floats + BASIS_LENGTH * job.n_states + held
+    lanes = job.tile(floats, factors.least_lanes)
+    step = factors.solve(lanes) + (25 * job.n_states + job.n_values) * speed.stream
+    step += 25 * speed.launch / lanes
+    time = factors.factorise(lanes) + _SHARED_STEPS * step + job.build_time(form)
+    time += 20 * job.n_values * speed.stream
+    shared = Candidate(lambda: Shared(factors.build()), time, floats, factors.least_lanes)
+    return min(direct, shared, key=lambda candidate: candidate.time)
+
+
 def elimination(job: Job) -> Candidate | None:
     if job.order is None or (form := job.edge_form) is None:
         return None
-    rounds, fill = job.order
-    speed, graph = job.hardware, form.graph
-    at_once = job.gammas_at_once(fill.entries)
-    floats = fill.entries * at_once + 2 * form.work.stored
-    least = -(-2 * speed.lanes // at_once)
-    lanes = job.tile(floats, least) * at_once
-    per_lane = (fill.products + 2 * fill.entries) * (speed.path + 2 * speed.index / lanes)
-    per_lane += 9 * len(rounds) * speed.launch / lanes
+    (rounds, fill), speed, graph = job.order, job.hardware, form.graph
 
-    def build() -> Solver:
+    def build() -> Factoriser:
         schedule = job.remember(
             "schedule", lambda: make_schedule(rounds, graph.sources, graph.targets, speed.packets)
         )
-        return Elimination(form, schedule, at_once)
+        return Elimination(form, schedule)
 
-    return Candidate(build, job.n_gammas * per_lane + job.build_time(form), floats, least)
+    def time(terms: float) -> Callable[[int], float]:
+        overhead = 2 * terms * speed.index + 6 * len(rounds) * speed.launch
+        return lambda lanes: terms * speed.path + overhead / lanes
+
+    factorise, solve = time(fill.products + 2 * fill.entries), time(2 * fill.entries)
+    return _direct_or_shared(job, _Factors(build, factorise, solve, fill.entries, 2 * speed.lanes), form)
 
 
 def lu(job: Job) -> Candidate:
-    speed, size = job.hardware, job.n_states**2
-    at_once = job.gammas_at_once(2 * size)
-    per_gamma = size * (job.n_states / 3 * speed.factorise + 40 * speed.stream)
-    floats = size * (1 + 2 * at_once)
-    return Candidate(lambda: LU(job.explicit_form, at_once), job.n_gammas * per_gamma, floats)
+    speed, size, form = job.hardware, job.n_states**2, job.explicit_form
+    factors = _Factors(
+        build=lambda: DenseLU(form),
+        factorise=lambda _: size * (job.n_states / 3 * speed.factorise + 40 * speed.stream) + 4000 * speed.stream,
+        solve=lambda _: size * 4 * speed.stream + 3000 * speed.stream,
+        floats=3 * size,
+    )
+    return _direct_or_shared(job, factors, form)
+
+
+def sparse_lu(job: Job) -> Candidate | None:
+    graph, form, n_states = job.structure.graph, job.explicit_form, job.n_states
+    if graph is None or isinstance(form, MatrixForm):
+        return None
+    entries, products = (
+        job.order[1] if job.order else job.remember("fill", lambda: ordering.estimate_fill(graph.adjacency()))
+    )
+    cores = 1 if job.hardware.is_host else threads.n_cores()
+    factors = _Factors(
+        build=lambda: SparseLU(form),
+        factorise=lambda lanes: (150e3 + 200 * n_states + 10 * entries + 0.3 * products) / min(lanes, cores),
+        solve=lambda lanes: (10 * n_states + 0.8 * entries) / min(lanes, cores) + 200e3 / lanes,
+        floats=2 * entries,
+        least_lanes=cores,
+    )
+    return _direct_or_shared(job, factors, form)
 
 
 def doubling(job: Job) -> Candidate:
@@ -159,39 +208,9 @@ def doubling(job: Job) -> Candidate:
     return Candidate(lambda: Doubling(form), _DOUBLINGS * step, floats)
 
 
-def shared_lu(job: Job) -> Candidate:
-    form, n_states = job.explicit_form, job.n_states
-    if isinstance(form, MatrixForm):
-        entries = n_states**2
-        factorise, solve = entries * (n_states / 3 * CPU.factorise + 3), entries * 0.3
-    else:
-        graph = job.structure.graph
-        assert graph is not None
-        entries, products = (
-            job.order[1]
-            if job.order
-            else job.remember("fill", lambda: ordering.estimate_fill(graph.adjacency()))
-        )
-        factorise = 150e3 + 200 * n_states + 10 * entries + 0.3 * products
-        solve = 10 * n_states + 0.8 * entries
-    time = job.n_gammas * (factorise + solve)
-    if job.n_gammas >= FEWEST_TO_SHARE:
-        time = factorise + _BASIS_LENGTH * (solve + 6 * n_states + 30e3)
-    time += 200e3 + 4 * job.n_values
-    if not job.hardware.is_host:
-        time /= min(threads.n_cores(), job.n_policies)
-    floats = 3 * entries + 4 * job.n_values
-    return Candidate(
-        lambda: SharedLU(form),
-        time,
-        floats,
-        least_tile=1 if job.hardware.is_host else threads.n_cores(),
-    )
-
-
 DIRECT: dict[str, Callable[[Job], Candidate | None]] = {
     Elimination.name: elimination,
-    LU.name: lu,
+    DenseLU.name: lu,
+    SparseLU.name: sparse_lu,
     Doubling.name: doubling,
-    SharedLU.name: shared_lu,
 }

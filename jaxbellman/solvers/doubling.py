@@ -1,20 +1,21 @@
 """Doubling: v += gamma P v, then P = P P and gamma = gamma^2, so k steps add up 2^k terms."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxbellman.model.chains import ChainForm, ExplicitChain, Values
 from jaxbellman.numerics.arrays import pytree
-from jaxbellman.solvers.base import Goal, Proposal, Solver, in_one_step
+from jaxbellman.solvers.base import Goal, Proposal, Solver
 
 _MOST_DOUBLINGS = 64
 
 
 @pytree
 class Doubling(Solver):
-    name: ClassVar[str] = "doubling"
+    name = "doubling"
     form: ChainForm
 
     def solve(self, chain: ExplicitChain, gammas: Array, source: Values, goal: Goal) -> Proposal:
@@ -31,4 +32,5 @@ class Doubling(Solver):
             return leap.square(), powers**2, values + powers * leap.expect(values), doublings + 1
 
         start: Any = (chain.squarable(), gammas, source, 0)
-        return in_one_step(jax.lax.while_loop(unfinished, double, start)[2], goal)
+        values = jax.lax.while_loop(unfinished, double, start)[2]
+        return Proposal(values, jnp.minimum(goal.steps_left, 1))

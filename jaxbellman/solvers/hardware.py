@@ -1,6 +1,7 @@
 """Measured speeds of each kind of device, from which solvers and tile sizes are chosen."""
 
 import dataclasses
+from typing import Any
 
 from jaxbellman.solvers.schedule import PacketCosts
 
@@ -31,9 +32,9 @@ CPU = Hardware(
     multiply=0.024,
     factorise=0.05,
     launch=100,
-    path=0.3,
-    packets=PacketCosts(step=0.6, packet=4),
-    most_paths=2e6,
+    path=0.2,
+    packets=PacketCosts(step=1.5, packet=6),
+    most_paths=2e7,
     tile_bytes=1 << 20,
     lanes=8,
     sweep_block=8,
@@ -57,5 +58,5 @@ GPU = Hardware(
 )
 
 
-def hardware_of(platform: str) -> Hardware:
-    return CPU if platform == "cpu" else GPU
+def hardware_of(device: Any) -> Hardware:
+    return CPU if device.platform == "cpu" else GPU

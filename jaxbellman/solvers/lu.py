@@ -1,5 +1,6 @@
-"""The closed form v = (I - gamma P)^-1 r, by a dense LU factorisation for each pair."""
+"""The closed form v = (I - gamma P)^-1 r, by dense LU factorisation."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -7,26 +8,33 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxbellman.model.chains import ChainForm, ExplicitChain, Values
-from jaxbellman.numerics.arrays import pytree, static
-from jaxbellman.solvers.base import Goal, Proposal, Solver, by_gamma_groups, in_one_step
+from jaxbellman.numerics.arrays import pytree
+from jaxbellman.solvers.direct import Factoriser, Inverse, Result
 
 
-def closed_form(chain: Float[Array, "S S"], gamma: Array, source: Float[Array, "S"]) -> Array:
-    return jnp.linalg.solve(jnp.eye(len(chain)) - gamma * chain, source)
+def _factorise(chain: Float[Array, "S S"], gamma: Array) -> tuple[Array, Array]:
+    # Of the transpose, because LAPACK keeps columns together.
+    factors, _, permutation = jax.lax.linalg.lu((jnp.eye(len(chain)) - gamma * chain).T)
+    return factors, permutation
+
+
+def _substitute(factors: Array, permutation: Array, source: Float[Array, "S"]) -> Array:
+    solve = jax.scipy.linalg.solve_triangular
+    halfway = solve(factors, source, trans="T", lower=False)
+    permuted = solve(factors, halfway, trans="T", lower=True, unit_diagonal=True)
+    return jnp.zeros_like(source).at[permutation].set(permuted, unique_indices=True)
 
 
 @pytree
-class LU(Solver):
+class DenseLU(Factoriser):
     name: ClassVar[str] = "lu"
     form: ChainForm
-    gammas_at_once: int = static()
 
-    def solve(self, chain: ExplicitChain, gammas: Array, source: Values, goal: Goal) -> Proposal:
-        matrices = chain.matrices()
-        over_gammas = jax.vmap(closed_form, in_axes=(None, 0, 1), out_axes=1)
-        over_both = jax.vmap(over_gammas, in_axes=(0, None, 1), out_axes=1)
+    def with_inverse(self, chain: ExplicitChain, gammas: Array, use: Callable[[Inverse], Result]) -> Result:
+        factors = jax.vmap(jax.vmap(_factorise, (None, 0)))(chain.matrices(), gammas)
 
-        def solve_group(gammas: Array, source: Values) -> Values:
-            return over_both(matrices, gammas, source)
+        def inverse(source: Values) -> Values:
+            solved = jax.vmap(jax.vmap(_substitute))(*factors, jnp.moveaxis(source, 0, -1))
+            return jnp.moveaxis(solved, -1, 0)
 
-        return in_one_step(by_gamma_groups(solve_group, gammas, source, self.gammas_at_once), goal)
+        return use(inverse)

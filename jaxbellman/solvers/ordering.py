@@ -1,10 +1,12 @@
 """An order in which to eliminate states that keeps the graph sparse, found once on the host."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
+import scipy.sparse.linalg
 
 
 class Round(NamedTuple):
@@ -22,28 +24,60 @@ class Fill(NamedTuple):
     products: float
 
 
-def eliminate_in_rounds(adjacency: Any, most_products: float) -> tuple[list[Round], Fill] | None:
-    """Rounds that remove every state, or None once they promise more than `most_products`."""
+Order = tuple[list[Round], Fill]
+# From the edges, the states left and their costs, to a mask of independent ones
+Choose = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+_FEW_PRODUCTS_PER_STATE = 50
+
+
+def find_order(adjacency: Any, most_products: float) -> Order | None:
+    """Rounds that remove every state, or None if they would take more than `most_products`."""
+    n_states = adjacency.shape[0]
+    few = min(most_products, _FEW_PRODUCTS_PER_STATE * n_states)
+    if order := _eliminate(adjacency, few, _cheapest_first(n_states)):
+        return order
+    if estimate_fill(adjacency).products > 3 * most_products:
+        return None
+    # Minimum degree halves the work on a grid, but takes a long strip apart one state at a time.
+    rank = factorise(scipy.sparse.eye_array(n_states) - adjacency / (n_states + 1)).perm_c
+    most_rounds = 200 + 10 * n_states**0.5
+    return _eliminate(adjacency, most_products, _by_rank(rank), most_rounds) or _eliminate(
+        adjacency, most_products, _cheapest_first(n_states)
+    )
+
+
+def factorise(system: Any) -> Any:
+    """SuperLU at its best on a diagonally dominant system, which needs no pivoting."""
+    return scipy.sparse.linalg.splu(
+        system.tocsc(),
+        permc_spec="MMD_AT_PLUS_A",
+        diag_pivot_thresh=0,
+        relax=1,
+        panel_size=1,
+        options={"SymmetricMode": True},
+    )
+
+
+def _eliminate(adjacency: Any, most_products: float, choose: Choose, most_rounds: float = np.inf) -> Order | None:
     n_states = adjacency.shape[0]
     edges = _without_loops(adjacency)
     states = np.arange(n_states, dtype=np.int32)  # those left, which `edges` numbers from 0
-    tie_breaks = np.random.default_rng(0).permutation(n_states) / n_states
     rounds, entries, products = [], n_states, 0
     while len(states):
-        reverse = edges.T.tocsr()
-        n_out, n_in = (np.diff(m.indptr).astype(np.int64) for m in (edges, reverse))
+        n_out, n_in = np.diff(edges.indptr), np.bincount(edges.indices, minlength=len(states))
         costs = n_in * n_out
-        if products + np.median(costs) * len(states) / 4 > most_products:
+        if products + np.median(costs) * len(states) / 4 > most_products or len(rounds) > most_rounds:
             return None
-        chosen = _cheap_independent_set(edges + reverse, costs, tie_breaks[states])
+        reverse = edges.T.tocsr()
+        neighbours = (edges + reverse).tocoo()
+        chosen = choose(neighbours.row, neighbours.col, states, costs)
         entries += (n_in + n_out)[chosen].sum()
         products += costs[chosen].sum()
         if products > most_products:
             return None
         incoming, outgoing = reverse[chosen], edges[chosen]
-        rounds.append(
-            Round(states[chosen], *(_renumber(m, states, n_states) for m in (incoming, outgoing)))
-        )
+        rounds.append(Round(states[chosen], *(_renumber(m, states, n_states) for m in (incoming, outgoing))))
         edges = _without_loops((edges + incoming.T @ outgoing).tocsr()[~chosen][:, ~chosen])
         states = states[~chosen]
     return rounds, Fill(float(entries), float(products))
@@ -68,24 +102,34 @@ def estimate_fill(adjacency: Any) -> Fill:
     return Fill(entries, min(front**3 + 12 * n_states * front, n_states * front**2))
 
 
-def _cheap_independent_set(
-    neighbours: Any, costs: np.ndarray, tie_breaks: np.ndarray
-) -> np.ndarray:
-    least = costs.min()
-    open_ = costs <= max(2 * least, least + 4, np.quantile(costs, 1 / 8))
-    priority = costs + tie_breaks
-    rows = np.repeat(np.arange(len(costs)), np.diff(neighbours.indptr))
-    columns = neighbours.indices
-    chosen = np.zeros(len(costs), bool)
-    while open_.any():
-        contested = open_[rows] & open_[columns]
-        rows, columns = rows[contested], columns[contested]
-        winners = open_.copy()
-        winners[rows[priority[columns] < priority[rows]]] = False
-        chosen |= winners
-        open_ &= ~winners
-        open_[rows[winners[columns]]] = False
-    return chosen
+def _by_rank(rank: np.ndarray) -> Choose:
+    """The states that come before all their neighbours: the same fill as taking them one by one."""
+    return lambda rows, columns, states, _: _local_minima(rows, columns, rank[states])
+
+
+def _cheapest_first(n_states: int) -> Choose:
+    """As many of the states with the fewest paths through them as are independent."""
+    tie_breaks = np.random.default_rng(0).permutation(n_states) / n_states
+
+    def choose(rows: np.ndarray, columns: np.ndarray, states: np.ndarray, costs: np.ndarray) -> np.ndarray:
+        undecided = costs <= max(2 * costs.min(), costs.min() + 4, np.quantile(costs, 1 / 8))
+        chosen = np.zeros(len(costs), bool)
+        while undecided.any():
+            contested = undecided[rows] & undecided[columns]
+            rows, columns = rows[contested], columns[contested]
+            winners = undecided & _local_minima(rows, columns, costs + tie_breaks[states])
+            chosen |= winners
+            undecided &= ~winners
+            undecided[rows[winners[columns]]] = False
+        return chosen
+
+    return choose
+
+
+def _local_minima(rows: np.ndarray, columns: np.ndarray, priority: np.ndarray) -> np.ndarray:
+    least = np.ones(len(priority), bool)
+    least[rows[priority[columns] < priority[rows]]] = False
+    return least
 
 
 def _without_loops(edges: Any) -> Any:

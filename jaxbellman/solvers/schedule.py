@@ -1,29 +1,29 @@
 """Elimination rounds as fixed-size packets of arithmetic, for one `lax.scan` to run.
 
-Every step has one form: target[t] += sum over k of W[left_k] * right[r_k] / (1 - W[loop_k]), where
-W is the table of edge weights. In the factorisation, target and right are W too; in the
-substitution they are the solution. The steps of one packet do not depend on each other.
+Every step has one form: x[target] += (sum over k of W[left_k] * x[right_k]) / (1 - W[loop]), where
+W is the table of edge weights. In the factorisation x is W itself, and in the substitution it is
+the solution. No step of a packet needs the result of another.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 from jaxtyping import Int
 
-from jaxbellman.numerics.arrays import AnyArray, pytree, static
+from jaxbellman.numerics.arrays import AnyArray, pytree
 from jaxbellman.numerics.sparse_rows import positions_within
 from jaxbellman.solvers.ordering import Round
 
-Packets = Int[AnyArray, "packets 1+3*terms width"]  # rows: target, then left, right, loop by term
+Packets = Int[AnyArray, "packets 2+2*depth width"]  # rows: target, loop, then left, right by term
 
 
 @pytree
 class Schedule:
     factor: Packets
     substitute: Packets
-    loops: Int[AnyArray, "S"]  # the slot of each state's edge to itself
-    n_slots: int = static()  # the graph's edges, then fill, then one slot that stays zero
+    edges: Int[AnyArray, "slots"]  # the graph's edge that each slot of W starts as, or -1 for zero
 
 
 class PacketCosts(NamedTuple):
@@ -38,7 +38,7 @@ class _Terms(NamedTuple):
     target: np.ndarray
     left: np.ndarray
     right: np.ndarray
-    loop: np.ndarray
+    loop: np.ndarray  # the same for all terms of a target and level
 
 
 def make_schedule(
@@ -55,65 +55,54 @@ def make_schedule(
     out_target = np.concatenate([step.outgoing.indices for step in rounds])
     in_pivot, out_pivot = np.repeat(pivots, n_in), np.repeat(pivots, n_out)
 
-    states = np.arange(n_states)
-    table = _Slots(
-        n_states,
-        (sources, targets),
-        (
-            np.concatenate([in_source, out_pivot, states]),
-            np.concatenate([in_pivot, out_target, states]),
-        ),
-    )
-    lower, upper = table.find(in_source, in_pivot), table.find(out_pivot, out_target)
-    loops = table.find(states, states)
+    states = np.arange(n_states, dtype=np.int32)
+    # Slots are in the order in which the substitution reads them, so it streams through memory.
+    rows = np.concatenate([states, in_source, out_pivot])
+    columns = np.concatenate([states, in_pivot, out_target])
+    read_at = np.concatenate([level, level[in_source], 2 * len(rounds) - level[out_pivot]])
+    zero = len(rows)
+    slots = np.empty(zero, np.int32)
+    slots[np.lexsort((rows, read_at))] = np.arange(zero)
+    loops, lower, upper = np.split(slots, [n_states, n_states + len(in_source)])
+    slot_of = scipy.sparse.csr_array((slots, (rows, columns)), (n_states, n_states))
+    edges = np.full(zero + 1, -1, np.int32)
+    edges[_look_up(slot_of, sources, targets)] = np.arange(len(sources))
 
     # Each path source -> pivot -> target adds to the edge source -> target. The addition waits
-    # until that edge is needed, so that all of its terms come together.
+    # until one end of that edge is eliminated, so that all of its terms come together. A pivot's
+    # loop comes first, since its outgoing edges are divided by 1 - loop.
     fan_out = np.repeat(n_out, n_in)
     first = np.repeat(np.arange(len(lower), dtype=np.int32), fan_out)
-    second = np.repeat(np.repeat(np.cumsum(n_out) - n_out, n_in), fan_out) + positions_within(
-        fan_out
-    )
+    second = np.repeat(np.repeat(np.cumsum(n_out) - n_out, n_in), fan_out)
+    second += positions_within(fan_out)
     source, target = in_source[first], out_target[second]
+    from_level, to_level = level[source], level[target]
     paths = _Terms(
-        np.minimum(level[source], level[target]),
-        table.find(source, target),
+        2 * np.minimum(from_level, to_level) + (source != target),
+        _look_up(slot_of, source, target),
         lower[first],
         upper[second],
-        loops[in_pivot][first],
+        np.where(from_level < to_level, loops[source], zero),
     )
-    forward = _Terms(level[in_source], in_source, lower, in_pivot, loops[in_pivot])
-    backward = _Terms(
-        2 * len(rounds) - level[out_pivot], out_pivot, upper, out_target, loops[out_target]
+    # x / (1 - loop) is x + loop * x / (1 - loop): one more term, which must read x before the rest.
+    divide_edges = _Terms(2 * level[out_pivot] + 1, upper, loops[out_pivot], upper, loops[out_pivot])
+    divide_values = _Terms(level, states, loops, states, loops)
+    forward = _Terms(level[in_source], in_source, lower, in_pivot, loops[in_source])
+    backward = _Terms(2 * len(rounds) - level[out_pivot], out_pivot, upper, out_target, np.full_like(upper, zero))
+    return Schedule(
+        factor=_pack([divide_edges, paths], zero, zero, costs),
+        substitute=_pack([divide_values, forward, backward], zero, 0, costs),
+        edges=edges,
     )
-    both = _Terms(*map(np.concatenate, zip(forward, backward, strict=True)))
-    zero = table.size
-    return Schedule(_pack(paths, zero, zero, costs), _pack(both, zero, 0, costs), loops, zero + 1)
 
 
-class _Slots:
-    """Numbers for the entries of the factors, in which the graph's own edges keep theirs."""
-
-    def __init__(
-        self, n_states: int, edges: tuple[np.ndarray, ...], entries: tuple[np.ndarray, ...]
-    ) -> None:
-        self._n_states = n_states
-        self._keys = np.sort(self._key(*entries))
-        self.size = len(self._keys)
-        self._slots = np.full(self.size, -1, np.int32)
-        n_edges = len(edges[0])
-        self._slots[np.searchsorted(self._keys, self._key(*edges))] = np.arange(n_edges)
-        self._slots[self._slots < 0] = np.arange(n_edges, self.size)
-
-    def find(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        return self._slots[np.searchsorted(self._keys, self._key(rows, columns))]
-
-    def _key(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        return rows.astype(np.int64) * self._n_states + columns
+def _look_up(matrix: Any, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return matrix[rows, columns] if len(rows) else np.zeros(0, matrix.dtype)
 
 
-def _pack(terms: _Terms, zero: int, idle: int, costs: PacketCosts) -> np.ndarray:
+def _pack(parts: list[_Terms], zero: int, idle: int, costs: PacketCosts) -> np.ndarray:
     """Group terms into steps by target, and steps into packets. Padding adds 0 to slot `idle`."""
+    terms = _Terms(*map(np.concatenate, zip(*parts, strict=True)))
     keys = terms.level.astype(np.int64) << 32 | terms.target
     order = np.argsort(keys, kind="stable")
     (starts,) = np.nonzero(np.diff(keys[order], prepend=-1))
@@ -135,9 +124,11 @@ def _pack(terms: _Terms, zero: int, idle: int, costs: PacketCosts) -> np.ndarray
     step, term = np.divmod(positions_within(n_terms), depth)
     packet, lane = np.divmod(np.repeat(first_step, n_terms) + step, width)
 
-    packets = np.empty(((steps[depth] + padding).sum() // width, 1 + 3 * depth, width), np.int32)
-    packets[:] = np.array([idle] + [zero, idle, zero] * depth)[:, None]
+    n_packets = (steps[depth] + padding).sum() // width
+    packets = np.empty((n_packets, 2 + 2 * depth, width), np.int32)
+    packets[:] = np.array([idle, zero] + [zero, idle] * depth)[:, None]
     packets[packet, 0, lane] = terms.target[order]
-    for row, column in enumerate((terms.left, terms.right, terms.loop), start=1):
-        packets[packet, row + 3 * term, lane] = column[order]
+    packets[packet, 1, lane] = terms.loop[order]
+    packets[packet, 2 + 2 * term, lane] = terms.left[order]
+    packets[packet, 3 + 2 * term, lane] = terms.right[order]
     return packets

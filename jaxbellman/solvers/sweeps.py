@@ -4,14 +4,14 @@ Each d_k is an average of the one before, so all later terms lie between min(d_k
 That range bounds the rest of the series, and its midpoint estimates it.
 """
 
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxbellman.model.chains import Chain, ChainForm, Values
-from jaxbellman.numerics.arrays import pytree, static
+from jaxbellman.numerics.arrays import largest_magnitude, pytree, static
 from jaxbellman.solvers.base import Goal, Proposal, Solver
 
 PerMember = Float[Array, "B G"]
@@ -32,7 +32,7 @@ class _Progress(NamedTuple):
 
     running: Bool[Array, "B G"]
     steps: Int[Array, "B G"]
-    power: PerMember  # gamma^steps
+    power: PerMember  # gamma^(steps + 1), the weight of the next term
     low: PerMember  # the range of all terms to come
     high: PerMember
     sum_low: PerMember  # the range of the partial sum
@@ -45,7 +45,7 @@ class _Progress(NamedTuple):
 
 @pytree
 class Sweeps(Solver):
-    name: ClassVar[str] = "sweeps"
+    name = "sweeps"
     form: ChainForm
     block: int = static()  # sweeps between two tests
     can_end: bool = static()
@@ -62,33 +62,36 @@ class Sweeps(Solver):
     def sum_series(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Series:
         """`source` may be [S, B, 1], and then the gammas share every sweep."""
 
+        def sweep(term: Values, _: None) -> tuple[Values, Values]:
+            return (chain.expect(term),) * 2
+
         def add_block(state: tuple[Values, Values, _Progress]) -> tuple[Values, Values, _Progress]:
             values, term, progress = state
-            power, added = progress.power, jnp.zeros_like(progress.power)
-            for _ in range(self.block):
-                weight = jnp.where(progress.running, power, 0)
-                values += weight * term
-                term = jax.lax.optimization_barrier(chain.expect(term))
-                power, added = power * gammas, added + weight
+            term, terms = jax.lax.scan(sweep, term, length=self.block)
+            weights = jnp.where(progress.running, progress.power, 0) * powers[:-1, None]
+            values = sum((weight * term for weight, term in zip(weights, terms, strict=True)), values)
+            added = progress.power * powers[:-1].sum(axis=0)
             advanced = progress._replace(
                 steps=progress.steps + self.block,
-                power=power,
+                power=progress.power * powers[-1],
                 sum_low=progress.sum_low + added * progress.low,
                 sum_high=progress.sum_high + added * progress.high,
                 mass=progress.mass + added * jnp.maximum(-progress.low, progress.high),
             )
-            return values, term, self._assess(term, progress, advanced, goal)
+            return values, term, self._assess(self._range(term), progress, advanced, goal)
 
+        powers = jnp.stack([gammas**k for k in range(self.block + 1)])
+        low, high = self._range(source)
         zeros = jnp.zeros_like(goal.absolute)
         fresh = _Progress(
             running=jnp.ones_like(zeros, bool),
             steps=jnp.zeros_like(goal.steps_left),
-            power=zeros + 1,
+            power=zeros + gammas,
             low=zeros,
             high=zeros,
-            sum_low=zeros,
-            sum_high=zeros,
-            mass=zeros,
+            sum_low=zeros + low,
+            sum_high=zeros + high,
+            mass=zeros + jnp.maximum(-low, high),
             tail=zeros,
             truncation=zeros + jnp.inf,
             abandoned=jnp.array(False),
@@ -97,9 +100,9 @@ class Sweeps(Solver):
             lambda state: state[2].running.any() & ~state[2].abandoned,
             add_block,
             (
-                jnp.zeros((len(source), *zeros.shape)),
+                jnp.broadcast_to(source, (len(source), *zeros.shape)),
                 source,
-                self._assess(source, fresh, fresh, goal),
+                self._assess((low, high), fresh, fresh, goal),
             ),
         )
         # Whoever takes over from an abandoned series starts from zero, where gammas share work.
@@ -111,14 +114,17 @@ class Sweeps(Solver):
             tail=end.tail,
         )
 
-    def _assess(self, term: Values, before: _Progress, now: _Progress, goal: Goal) -> _Progress:
-        """Bound the tail that starts at `term`, and stop the members for which it is small."""
-        if self.can_end:
-            # Terms fade to 0, which is then the estimate: it is exact at terminal states.
-            high = jnp.abs(term).max(axis=0)
-            low = -high
-        else:
-            low, high = term.min(axis=0), term.max(axis=0)
+    def _range(self, term: Values) -> tuple[Array, Array]:
+        """Bounds on this term and all later ones."""
+        if not self.can_end:
+            return term.min(axis=0), term.max(axis=0)
+        # Terms fade to 0, which is then the midpoint, and exact at terminal states.
+        size = largest_magnitude(term)
+        return -size, size
+
+    def _assess(self, extremes: tuple[Array, Array], before: _Progress, now: _Progress, goal: Goal) -> _Progress:
+        """Bound the rest of the series, and stop the members for which it is small."""
+        low, high = extremes
         remaining = now.power * goal.horizon
         truncation = remaining * (high / 2 - low / 2)
         least_size = jnp.maximum(now.sum_low + remaining * low, -now.sum_high - remaining * high)
@@ -138,5 +144,6 @@ class Sweeps(Solver):
             gained = jnp.log(before.truncation / truncation) / self.block
             hopeless = jnp.log(truncation / allowed) > gained * (self.patience - now.steps)
             # Episodic chains show no gain until the first episodes end, so wait a while.
-            abandoned = (now.running & hopeless & (now.steps > self.patience // 16)).any()
+            wait = self.patience // 16 if self.can_end else 0
+            abandoned = (now.running & hopeless & (now.steps > wait)).any()
         return now._replace(abandoned=abandoned)

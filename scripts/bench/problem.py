@@ -23,19 +23,16 @@ class Problem:
         self.n_states, self.n_actions = mdp.n_states, mdp.n_actions
         self.can_factorise = can_factorise
         n_pairs = self.n_states * self.n_actions
-        state, action, next_state, probability, reward, done = mdp.transitions()
-        pair = state.astype(np.int64) * self.n_actions + action
-        self.rewards = np.bincount(pair, probability * reward, n_pairs).reshape(self.n_states, -1)
-        self.is_dense = len(pair) > n_pairs * self.n_states / 4 and self.n_states > 100
-        kept = probability * ~done
+        tables = mdp.operand
+        self.rewards = np.asarray(tables.rewards)
+        self.is_dense = tables.storage.probabilities.ndim == 3
         if self.is_dense:
-            self.matrix: Any = np.zeros((n_pairs, self.n_states))
-            self.matrix[pair, next_state] = kept
-        else:
-            self.matrix = scipy.sparse.csr_array(
-                (kept, (pair, next_state)), (n_pairs, self.n_states)
-            )
-            self.matrix.eliminate_zeros()
+            self.matrix: Any = np.asarray(tables.storage.probabilities).reshape(n_pairs, -1)
+            return
+        state, action, next_state, probability, _, done = mdp.transitions()
+        entries = (probability * ~done, (state * self.n_actions + action, next_state))
+        self.matrix = scipy.sparse.csr_array(entries, (n_pairs, self.n_states))
+        self.matrix.eliminate_zeros()
 
     @functools.cached_property
     def dense(self) -> np.ndarray:

@@ -1,0 +1,76 @@
+"""Solve by factorising I - gamma P for each policy and gamma."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxbellman.model.chains import ChainForm, Values
+from jaxbellman.numerics.arrays import pytree, static
+from jaxbellman.solvers.base import Goal, Proposal, Solver
+
+Inverse = Callable[[Values], Values]
+Result = TypeVar("Result")
+
+
+class Factoriser(abc.ABC):
+    """A pytree that knows one way to factorise."""
+
+    name: ClassVar[str]
+    form: ChainForm
+
+    @abc.abstractmethod
+    def with_inverse(
+        self, chain: Any, gammas: Float[Array, "B G"], use: Callable[[Inverse], Result]
+    ) -> Result:
+        """Call `use` with the map b -> (I - gamma P)^-1 b, which is valid until it returns."""
+
+    def solve(self, chain: Any, gammas: Float[Array, "B G"], source: Values) -> Values:
+        return self.with_inverse(chain, gammas, lambda inverse: inverse(source))
+
+
+class Factorising(Solver):
+    factoriser: Factoriser
+
+    @property
+    def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.factoriser.name
+
+    @property
+    def form(self) -> ChainForm:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.factoriser.form
+
+
+@pytree
+class Direct(Factorising):
+    factoriser: Factoriser
+    gammas_at_once: int = static()
+
+    def solve(self, chain: Any, gammas: Array, source: Values, goal: Goal) -> Proposal:
+        def solve_group(gammas: Array, source: Values) -> Values:
+            return self.factoriser.solve(chain, jnp.broadcast_to(gammas, source.shape[1:]), source)
+
+        values = by_gamma_groups(solve_group, gammas, source, self.gammas_at_once)
+        return Proposal(values, jnp.minimum(goal.steps_left, 1))
+
+
+def by_gamma_groups(
+    solve: Callable[[Array, Values], Values], gammas: Array, source: Values, group: int
+) -> Values:
+    """`solve(gammas, source)` for at most `group` gammas at a time, which bounds its memory."""
+    n_gammas = len(gammas)
+    if n_gammas <= group:
+        return solve(gammas, source)
+
+    def solve_group(index: Array, values: Values) -> Values:
+        start = jnp.minimum(index * group, n_gammas - group)  # the last group overlaps
+        part = solve(
+            jax.lax.dynamic_slice_in_dim(gammas, start, group),
+            jax.lax.dynamic_slice_in_dim(source, start, group, axis=2),
+        )
+        return jax.lax.dynamic_update_slice_in_dim(values, part, start, axis=2)
+
+    return jax.lax.fori_loop(0, -(-n_gammas // group), solve_group, jnp.zeros_like(source))

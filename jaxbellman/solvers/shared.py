@@ -1,0 +1,160 @@
+"""One factorisation for each policy, shared by all of its gammas.
+
+With M the inverse of I - c P, (I - g P) M = (g / c) I + (1 - g / c) M. So one Krylov basis of M
+serves every g, and it is short for any g whose 1 - g is within a factor of 10 or so of 1 - c.
+Each vector is made orthogonal to the last two only, which costs few extra steps and leaves a
+tridiagonal system. Members outside that range of gammas, or with another source, wait a round.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxbellman.model.chains import Values
+from jaxbellman.numerics.arrays import largest_magnitude, pytree
+from jaxbellman.solvers.base import Goal, Proposal
+from jaxbellman.solvers.direct import Factoriser, Factorising, Inverse
+
+BASIS_LENGTH = 56
+_COMBINED_AT_ONCE = 8
+_WIDEST_GROUP = 300  # the ratio of the largest 1 - g to the smallest
+_SHARED_ROUNDS = 12  # after these, each gamma gets a factorisation of its own
+
+PerMember = Float[Array, "B G"]
+
+
+class _Basis(NamedTuple):
+    """M v_k = above_k v_(k-1) + diagonal_k v_k + below_k v_(k+1), and each gamma's elimination."""
+
+    length: Array
+    vectors: Float[Array, "K+1 S B"]
+    earlier: Float[Array, "S B"]
+    latest: Float[Array, "S B"]
+    columns: Float[Array, "K 3 B"]  # above, diagonal, below
+    rows: Float[Array, "K 2 B G"]  # after elimination: the weight if k were last, and 1 / pivot
+    residual: PerMember  # the residual is this times the latest vector
+    pivot_ratio: PerMember
+    allowed: PerMember  # the error that meets the goal
+    running: Bool[Array, "B G"]
+
+
+@pytree
+class Shared(Factorising):
+    factoriser: Factoriser
+
+    def solve(self, chain: Any, gammas: Array, source: Values, goal: Goal) -> Proposal:
+        wanted = goal.steps_left > 0
+        leader = jnp.argmax(jnp.where(wanted, gammas, -1), axis=1)
+        direction, multiples, parallel = common_direction(source, leader)
+        gaps = jnp.maximum(1 - gammas, 1e-12)
+        near = (gaps <= _WIDEST_GROUP * gaps[leader][:, None]) & (goal.round < _SHARED_ROUNDS)
+        group = wanted & ((near & parallel) | (jnp.arange(len(gammas)) == leader[:, None]))
+        lowest = jnp.where(group, gammas, 1).min(axis=1)
+        alone = lowest >= gammas[leader]
+        middle = jnp.maximum(1 - jnp.sqrt(gaps[leader] * (1 - lowest)), 0.1)
+        centre = jnp.where(alone, gammas[leader], middle)[:, None]
+        ratios = jnp.where(alone[:, None], 1, gammas / centre)
+        multiples = jnp.where(group, multiples, 0)
+
+        def solve_group(inverse: Inverse) -> Values:
+            return _combine(_grow(inverse, direction, multiples, ratios, goal), ratios, multiples)
+
+        values = self.factoriser.with_inverse(chain, centre, solve_group)
+        return Proposal(values, group.astype(jnp.int32), provisional=~(group & alone[:, None]))
+
+
+def common_direction(source: Values, leader: Array) -> tuple[Array, PerMember, Array]:
+    """Each policy's leading source [S, B], scaled to 1; each gamma's multiple of it; and whether
+    that multiple is nearly all of the gamma's source."""
+    leading = jnp.take_along_axis(source, leader[None, :, None], axis=2)[..., 0]
+    size = largest_magnitude(leading)
+    direction = leading / jnp.where(size > 0, size, 1)
+    squared = jnp.maximum((direction**2).sum(axis=0), 1)[:, None]
+    multiples = (source * direction[..., None]).sum(axis=0) / squared
+    rest = largest_magnitude(source - multiples * direction[..., None])
+    return direction, multiples, rest <= 1e-3 * jnp.abs(multiples)
+
+
+def _grow(inverse: Inverse, direction: Array, multiples: Array, ratios: Array, goal: Goal) -> _Basis:
+    """Extend the basis until every member's residual, known without forming it, meets the goal."""
+    n_states = len(direction)
+
+    def inner(left: Array, right: Array) -> Array:
+        return (left * right).sum(axis=0) / n_states
+
+    def extend(basis: _Basis) -> _Basis:
+        image = inverse(basis.latest[..., None])[..., 0]
+        above, diagonal = inner(image, basis.earlier), inner(image, basis.latest)
+        image -= above * basis.earlier + diagonal * basis.latest
+        below = jnp.sqrt(inner(image, image))
+        latest = image * jnp.where(below > 0, 1 / below, 0)
+
+        shift = 1 - ratios
+        pivot = ratios + shift * (diagonal[:, None] - above[:, None] * basis.pivot_ratio)
+        weight = jnp.where(basis.running, basis.residual / pivot, 0)
+        residual = jnp.where(basis.running, -shift * below[:, None] * weight, basis.residual)
+        error = jnp.abs(residual) * largest_magnitude(latest)[:, None] * goal.horizon
+        # The first step tells roughly how large the solution is.
+        size = jnp.minimum(jnp.abs(weight * diagonal[:, None]), jnp.abs(multiples) * goal.horizon)
+        allowed = jnp.where(basis.length, basis.allowed, jnp.maximum(goal.absolute, goal.relative * size / 2))
+        return _Basis(
+            length=basis.length + 1,
+            vectors=basis.vectors.at[basis.length + 1].set(latest),
+            earlier=basis.latest,
+            latest=latest,
+            columns=basis.columns.at[basis.length].set(jnp.stack([above, diagonal, below])),
+            rows=basis.rows.at[basis.length].set(jnp.stack([weight, jnp.where(basis.running, 1 / pivot, 0)])),
+            residual=residual,
+            pivot_ratio=shift * below[:, None] / pivot,
+            allowed=allowed,
+            running=basis.running & (error > allowed),
+        )
+
+    norm = jnp.sqrt(inner(direction, direction))
+    first = direction * jnp.where(norm > 0, 1 / norm, 0)
+    room = BASIS_LENGTH - 1
+    start = _Basis(
+        length=jnp.array(0),
+        vectors=jnp.zeros((BASIS_LENGTH, *first.shape)).at[0].set(first),
+        earlier=jnp.zeros_like(first),
+        latest=first,
+        columns=jnp.zeros((room, 3, len(norm))),
+        rows=jnp.zeros((room, 2, *ratios.shape)),
+        residual=multiples * norm[:, None],
+        pivot_ratio=jnp.zeros_like(ratios),
+        allowed=goal.absolute,
+        running=multiples != 0,
+    )
+    return jax.lax.while_loop(lambda basis: basis.running.any() & (basis.length < room), extend, start)
+
+
+def _combine(basis: _Basis, ratios: Array, multiples: Array) -> Values:
+    """Back-substitute for z, and return M V z."""
+    above, diagonal, below = basis.columns.swapaxes(0, 1)[..., None]
+
+    def substitute(carried: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        (weight, reciprocal), above = row
+        weight -= reciprocal * carried
+        return (1 - ratios) * above * weight, weight
+
+    _, z = jax.lax.scan(substitute, jnp.zeros_like(ratios), (basis.rows, above), reverse=True)
+    none = jnp.zeros_like(z[:1])
+    weights = (
+        jnp.concatenate([(above * z)[1:], none, none])
+        + jnp.concatenate([diagonal * z, none])
+        + jnp.concatenate([none, below * z])
+    )
+    # A member whose residual has grown is better off as it was.
+    weights = jnp.where(jnp.abs(basis.residual) < jnp.abs(multiples), weights, 0)
+
+    def add_vectors(block: Array, values: Values) -> Values:
+        vectors, factors = (
+            jax.lax.dynamic_slice_in_dim(array, block * _COMBINED_AT_ONCE, _COMBINED_AT_ONCE)
+            for array in (basis.vectors, weights)
+        )
+        return sum((vector[..., None] * factor for vector, factor in zip(vectors, factors, strict=True)), values)
+
+    zeros = jnp.zeros((basis.vectors.shape[1], *ratios.shape))
+    return jax.lax.fori_loop(0, basis.length // _COMBINED_AT_ONCE + 1, add_vectors, zeros)
