@@ -76,7 +76,9 @@ def _refine(system: System, solver: Solver, tolerance: Tolerance, estimate: Esti
     def correct(state: tuple[Estimate, Array, Array]) -> tuple[Estimate, Array, Array]:
         estimate, unfinished, round_ = state
         # Were the chain the same in every round, XLA would build it even when none is needed.
-        policy = jax.tree.map(lambda lanes: jnp.where(unfinished.any(axis=1), lanes, 0), system.policy)
+        policy = jax.tree.map(
+            lambda lanes: jnp.where(unfinished.any(axis=1), lanes, 0), system.policy
+        )
         chain = solver.form.build(system.model, policy)
         residual = jnp.where(unfinished, _residual(system, chain, estimate.values), 0)
         goal = _goal(system, tolerance, estimate, unfinished, round_)
@@ -85,7 +87,9 @@ def _refine(system: System, solver: Solver, tolerance: Tolerance, estimate: Esti
         measured = _measure(system, chain, values)
         corrected = Estimate(
             values,
-            jax.tree.map(lambda new, old: jnp.where(unfinished, new, old), measured, estimate.bound),
+            jax.tree.map(
+                lambda new, old: jnp.where(unfinished, new, old), measured, estimate.bound
+            ),
             estimate.steps + proposal.steps,
         )
         gained = measured.error - measured.floor < (estimate.bound.error - estimate.bound.floor) / 2
@@ -119,7 +123,9 @@ def _input_roundings(system: System) -> int:
     return system.model.roundings + 2 * total_roundings(system.model.n_actions) + 5
 
 
-def _goal(system: System, tolerance: Tolerance, estimate: Estimate, wanted: Array, round_: Array) -> Goal:
+def _goal(
+    system: System, tolerance: Tolerance, estimate: Estimate, wanted: Array, round_: Array
+) -> Goal:
     """Half of the tolerance, which leaves room for rounding, but no less than rounding allows."""
     _, floor, scale = estimate.bound
     return Goal(

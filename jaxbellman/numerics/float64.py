@@ -76,7 +76,7 @@ def on_host(function: Callable[..., np.ndarray], shape: tuple[int, ...], *arrays
             np.asarray(array).view(np.float64)[..., 0] if packed else np.asarray(array)
             for array, packed in zip(received, is_float, strict=True)
         ]
-        return np.ascontiguousarray(function(*unpacked))[..., None].view(np.uint32)
+        return np.ascontiguousarray(function(*unpacked)[..., None]).view(np.uint32)
 
     sent = [
         jax.lax.bitcast_convert_type(array, jnp.uint32) if packed else array

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from jaxbellman.model.chains import ChainForm, EdgeForm, MatrixForm, SelectedForm
@@ -92,7 +92,7 @@ class Job:
             return None
         return self.remember("order", lambda: ordering.find_order(graph.adjacency(), most))
 
-    def remember(self, name: str, analyse: Callable[[], T]) -> T:
+    def remember(self, name: Hashable, analyse: Callable[[], T]) -> T:
         memo, key = self.structure.memo, (name, self.hardware)
         if key not in memo:
             memo[key] = analyse()
@@ -121,7 +121,7 @@ def sweeps(job: Job, patience: int | None = None) -> Candidate:
 class _Factors(NamedTuple):
     """The costs of one factorisation and one solve, each for one of `lanes` side by side."""
 
-    build: Callable[[], Factoriser]
+    build: Callable[[int], Factoriser]
     factorise: Callable[[int], float]
     solve: Callable[[int], float]
     floats: float
@@ -129,21 +129,27 @@ class _Factors(NamedTuple):
 
 
 def _direct_or_shared(job: Job, factors: _Factors, form: ChainForm) -> Candidate:
-    speed, held = job.hardware, 2 * form.work.stored
+    return min(_direct(job, factors, form), _shared(job, factors, form), key=lambda way: way.time)
+
+
+def _direct(job: Job, factors: _Factors, form: ChainForm) -> Candidate:
     at_once = job.gammas_at_once(factors.floats)
-    floats, least = factors.floats * at_once + held, -(-factors.least_lanes // at_once)
+    floats = factors.floats * at_once + 2 * form.work.stored
+    least = -(-factors.least_lanes // at_once)
     lanes = job.tile(floats, least) * at_once
     time = job.n_gammas * (factors.factorise(lanes) + factors.solve(lanes)) + job.build_time(form)
-    direct = Candidate(lambda: Direct(factors.build(), at_once), time, floats, least)
+    return Candidate(lambda: Direct(factors.build(lanes), at_once), time, floats, least)
 
-    floats = factors.floats + BASIS_LENGTH * job.n_states + held
+
+def _shared(job: Job, factors: _Factors, form: ChainForm) -> Candidate:
+    speed = job.hardware
+    floats = factors.floats + BASIS_LENGTH * job.n_states + 2 * form.work.stored
     lanes = job.tile(floats, factors.least_lanes)
     step = factors.solve(lanes) + (25 * job.n_states + job.n_values) * speed.stream
     step += 25 * speed.launch / lanes
     time = factors.factorise(lanes) + _SHARED_STEPS * step + job.build_time(form)
     time += 20 * job.n_values * speed.stream
-    shared = Candidate(lambda: Shared(factors.build()), time, floats, factors.least_lanes)
-    return min(direct, shared, key=lambda candidate: candidate.time)
+    return Candidate(lambda: Shared(factors.build(lanes)), time, floats, factors.least_lanes)
 
 
 def elimination(job: Job) -> Candidate | None:
@@ -151,25 +157,34 @@ def elimination(job: Job) -> Candidate | None:
         return None
     (rounds, fill), speed, graph = job.order, job.hardware, form.graph
 
-    def build() -> Factoriser:
+    launches = 6 * len(rounds) * speed.launch
+
+    def build(lanes: int) -> Factoriser:
+        costs = speed.packet_costs(lanes)
         schedule = job.remember(
-            "schedule", lambda: make_schedule(rounds, graph.sources, graph.targets, speed.packets)
+            ("schedule", costs), lambda: make_schedule(rounds, graph.sources, graph.targets, costs)
         )
         return Elimination(form, schedule)
 
     def time(terms: float) -> Callable[[int], float]:
-        overhead = 2 * terms * speed.index + 6 * len(rounds) * speed.launch
-        return lambda lanes: terms * speed.path + overhead / lanes
+        return lambda lanes: terms * speed.path + (2 * terms * speed.index + launches) / lanes
 
     factorise, solve = time(fill.products + 2 * fill.entries), time(2 * fill.entries)
-    return _direct_or_shared(job, _Factors(build, factorise, solve, fill.entries, 2 * speed.lanes), form)
+    least_lanes = max(
+        2 * speed.lanes, power_of_two_below(launches / (2 * fill.entries * speed.path))
+    )
+    return _direct_or_shared(
+        job, _Factors(build, factorise, solve, fill.entries, least_lanes), form
+    )
 
 
 def lu(job: Job) -> Candidate:
     speed, size, form = job.hardware, job.n_states**2, job.explicit_form
     factors = _Factors(
-        build=lambda: DenseLU(form),
-        factorise=lambda _: size * (job.n_states / 3 * speed.factorise + 40 * speed.stream) + 4000 * speed.stream,
+        build=lambda _: DenseLU(form),
+        factorise=lambda _: (
+            size * (job.n_states / 3 * speed.factorise + 40 * speed.stream) + 4000 * speed.stream
+        ),
         solve=lambda _: size * 4 * speed.stream + 3000 * speed.stream,
         floats=3 * size,
     )
@@ -181,12 +196,16 @@ def sparse_lu(job: Job) -> Candidate | None:
     if graph is None or isinstance(form, MatrixForm):
         return None
     entries, products = (
-        job.order[1] if job.order else job.remember("fill", lambda: ordering.estimate_fill(graph.adjacency()))
+        job.order[1]
+        if job.order
+        else job.remember("fill", lambda: ordering.estimate_fill(graph.adjacency()))
     )
     cores = 1 if job.hardware.is_host else threads.n_cores()
     factors = _Factors(
-        build=lambda: SparseLU(form),
-        factorise=lambda lanes: (150e3 + 200 * n_states + 10 * entries + 0.3 * products) / min(lanes, cores),
+        build=lambda _: SparseLU(form),
+        factorise=lambda lanes: (
+            (150e3 + 200 * n_states + 10 * entries + 0.3 * products) / min(lanes, cores)
+        ),
         solve=lambda lanes: (10 * n_states + 0.8 * entries) / min(lanes, cores) + 200e3 / lanes,
         floats=2 * entries,
         least_lanes=cores,

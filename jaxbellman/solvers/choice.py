@@ -39,7 +39,10 @@ def make_plan(job: Job, method: str) -> Plan:
     else:
         ladder = [_insist(job, method)]
     floats = max(rung.floats for rung in ladder)
-    tile = min(job.tile(ladder[0].floats, max(rung.least_tile for rung in ladder)), job.tile(floats, job.n_policies))
+    tile = min(
+        job.tile(ladder[0].floats, max(rung.least_tile for rung in ladder)),
+        job.tile(floats, job.n_policies),
+    )
     return Plan(
         solvers=tuple(rung.build() for rung in ladder),
         tile=tile,

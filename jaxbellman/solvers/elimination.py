@@ -23,9 +23,13 @@ class Elimination(Factoriser):
     form: EdgeForm
     schedule: Schedule
 
-    def with_inverse(self, chain: EdgeChain, gammas: Array, use: Callable[[Inverse], Result]) -> Result:
+    def with_inverse(
+        self, chain: EdgeChain, gammas: Array, use: Callable[[Inverse], Result]
+    ) -> Result:
         weights = take_or_zero(chain.weights, self.schedule.edges)
-        factors = _run(self.schedule.factor, (weights[..., None] * gammas).reshape(len(weights), -1))
+        factors = _run(
+            self.schedule.factor, (weights[..., None] * gammas).reshape(len(weights), -1)
+        )
 
         def inverse(source: Values) -> Values:
             lanes = source.reshape(len(source), -1)

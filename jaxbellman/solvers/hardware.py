@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from jaxbellman.numerics.arrays import power_of_two_below
 from jaxbellman.solvers.schedule import PacketCosts
 
 
@@ -17,12 +18,17 @@ class Hardware:
     factorise: float  # one multiply-add of a dense LU
     launch: float  # to start one kernel
     path: float  # one term of an elimination, for one lane
-    packets: PacketCosts
+    step: float  # to read and write the target of such terms, in units of `path`
     most_paths: float  # in an elimination: beyond this, planning it takes too long
     tile_bytes: int  # the working set that a tile aims for
     lanes: int  # the fewest that keep a gather efficient
     sweep_block: int  # sweeps between tests, where sweeps are cheap
     is_host: bool
+
+    def packet_costs(self, lanes: int) -> PacketCosts:
+        # A CPU runs a whole scan as one kernel, so one schedule suits any number of lanes.
+        start = 6 if self.is_host else power_of_two_below(3 * self.launch / (lanes * self.path))
+        return PacketCosts(self.step, start)
 
 
 CPU = Hardware(
@@ -33,7 +39,7 @@ CPU = Hardware(
     factorise=0.05,
     launch=100,
     path=0.2,
-    packets=PacketCosts(step=1.5, packet=6),
+    step=1.5,
     most_paths=2e7,
     tile_bytes=1 << 20,
     lanes=8,
@@ -49,7 +55,7 @@ GPU = Hardware(
     factorise=0.001,
     launch=4000,
     path=0.005,
-    packets=PacketCosts(step=2, packet=100),
+    step=2,
     most_paths=3e7,
     tile_bytes=1 << 32,
     lanes=32,

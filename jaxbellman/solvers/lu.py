@@ -30,7 +30,9 @@ class DenseLU(Factoriser):
     name: ClassVar[str] = "lu"
     form: ChainForm
 
-    def with_inverse(self, chain: ExplicitChain, gammas: Array, use: Callable[[Inverse], Result]) -> Result:
+    def with_inverse(
+        self, chain: ExplicitChain, gammas: Array, use: Callable[[Inverse], Result]
+    ) -> Result:
         factors = jax.vmap(jax.vmap(_factorise, (None, 0)))(chain.matrices(), gammas)
 
         def inverse(source: Values) -> Values:

@@ -59,7 +59,9 @@ def factorise(system: Any) -> Any:
     )
 
 
-def _eliminate(adjacency: Any, most_products: float, choose: Choose, most_rounds: float = np.inf) -> Order | None:
+def _eliminate(
+    adjacency: Any, most_products: float, choose: Choose, most_rounds: float = np.inf
+) -> Order | None:
     n_states = adjacency.shape[0]
     edges = _without_loops(adjacency)
     states = np.arange(n_states, dtype=np.int32)  # those left, which `edges` numbers from 0
@@ -67,7 +69,10 @@ def _eliminate(adjacency: Any, most_products: float, choose: Choose, most_rounds
     while len(states):
         n_out, n_in = np.diff(edges.indptr), np.bincount(edges.indices, minlength=len(states))
         costs = n_in * n_out
-        if products + np.median(costs) * len(states) / 4 > most_products or len(rounds) > most_rounds:
+        if (
+            products + np.median(costs) * len(states) / 4 > most_products
+            or len(rounds) > most_rounds
+        ):
             return None
         reverse = edges.T.tocsr()
         neighbours = (edges + reverse).tocoo()
@@ -77,7 +82,9 @@ def _eliminate(adjacency: Any, most_products: float, choose: Choose, most_rounds
         if products > most_products:
             return None
         incoming, outgoing = reverse[chosen], edges[chosen]
-        rounds.append(Round(states[chosen], *(_renumber(m, states, n_states) for m in (incoming, outgoing))))
+        rounds.append(
+            Round(states[chosen], *(_renumber(m, states, n_states) for m in (incoming, outgoing)))
+        )
         edges = _without_loops((edges + incoming.T @ outgoing).tocsr()[~chosen][:, ~chosen])
         states = states[~chosen]
     return rounds, Fill(float(entries), float(products))
@@ -111,7 +118,9 @@ def _cheapest_first(n_states: int) -> Choose:
     """As many of the states with the fewest paths through them as are independent."""
     tie_breaks = np.random.default_rng(0).permutation(n_states) / n_states
 
-    def choose(rows: np.ndarray, columns: np.ndarray, states: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    def choose(
+        rows: np.ndarray, columns: np.ndarray, states: np.ndarray, costs: np.ndarray
+    ) -> np.ndarray:
         undecided = costs <= max(2 * costs.min(), costs.min() + 4, np.quantile(costs, 1 / 8))
         chosen = np.zeros(len(costs), bool)
         while undecided.any():

@@ -85,10 +85,14 @@ def make_schedule(
         np.where(from_level < to_level, loops[source], zero),
     )
     # x / (1 - loop) is x + loop * x / (1 - loop): one more term, which must read x before the rest.
-    divide_edges = _Terms(2 * level[out_pivot] + 1, upper, loops[out_pivot], upper, loops[out_pivot])
+    divide_edges = _Terms(
+        2 * level[out_pivot] + 1, upper, loops[out_pivot], upper, loops[out_pivot]
+    )
     divide_values = _Terms(level, states, loops, states, loops)
     forward = _Terms(level[in_source], in_source, lower, in_pivot, loops[in_source])
-    backward = _Terms(2 * len(rounds) - level[out_pivot], out_pivot, upper, out_target, np.full_like(upper, zero))
+    backward = _Terms(
+        2 * len(rounds) - level[out_pivot], out_pivot, upper, out_target, np.full_like(upper, zero)
+    )
     return Schedule(
         factor=_pack([divide_edges, paths], zero, zero, costs),
         substitute=_pack([divide_values, forward, backward], zero, 0, costs),

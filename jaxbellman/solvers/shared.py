@@ -77,7 +77,9 @@ def common_direction(source: Values, leader: Array) -> tuple[Array, PerMember, A
     return direction, multiples, rest <= 1e-3 * jnp.abs(multiples)
 
 
-def _grow(inverse: Inverse, direction: Array, multiples: Array, ratios: Array, goal: Goal) -> _Basis:
+def _grow(
+    inverse: Inverse, direction: Array, multiples: Array, ratios: Array, goal: Goal
+) -> _Basis:
     """Extend the basis until every member's residual, known without forming it, meets the goal."""
     n_states = len(direction)
 
@@ -98,14 +100,18 @@ def _grow(inverse: Inverse, direction: Array, multiples: Array, ratios: Array, g
         error = jnp.abs(residual) * largest_magnitude(latest)[:, None] * goal.horizon
         # The first step tells roughly how large the solution is.
         size = jnp.minimum(jnp.abs(weight * diagonal[:, None]), jnp.abs(multiples) * goal.horizon)
-        allowed = jnp.where(basis.length, basis.allowed, jnp.maximum(goal.absolute, goal.relative * size / 2))
+        allowed = jnp.where(
+            basis.length, basis.allowed, jnp.maximum(goal.absolute, goal.relative * size / 2)
+        )
         return _Basis(
             length=basis.length + 1,
             vectors=basis.vectors.at[basis.length + 1].set(latest),
             earlier=basis.latest,
             latest=latest,
             columns=basis.columns.at[basis.length].set(jnp.stack([above, diagonal, below])),
-            rows=basis.rows.at[basis.length].set(jnp.stack([weight, jnp.where(basis.running, 1 / pivot, 0)])),
+            rows=basis.rows.at[basis.length].set(
+                jnp.stack([weight, jnp.where(basis.running, 1 / pivot, 0)])
+            ),
             residual=residual,
             pivot_ratio=shift * below[:, None] / pivot,
             allowed=allowed,
@@ -127,7 +133,9 @@ def _grow(inverse: Inverse, direction: Array, multiples: Array, ratios: Array, g
         allowed=goal.absolute,
         running=multiples != 0,
     )
-    return jax.lax.while_loop(lambda basis: basis.running.any() & (basis.length < room), extend, start)
+    return jax.lax.while_loop(
+        lambda basis: basis.running.any() & (basis.length < room), extend, start
+    )
 
 
 def _combine(basis: _Basis, ratios: Array, multiples: Array) -> Values:
@@ -154,7 +162,10 @@ def _combine(basis: _Basis, ratios: Array, multiples: Array) -> Values:
             jax.lax.dynamic_slice_in_dim(array, block * _COMBINED_AT_ONCE, _COMBINED_AT_ONCE)
             for array in (basis.vectors, weights)
         )
-        return sum((vector[..., None] * factor for vector, factor in zip(vectors, factors, strict=True)), values)
+        return sum(
+            (vector[..., None] * factor for vector, factor in zip(vectors, factors, strict=True)),
+            values,
+        )
 
     zeros = jnp.zeros((basis.vectors.shape[1], *ratios.shape))
     return jax.lax.fori_loop(0, basis.length // _COMBINED_AT_ONCE + 1, add_vectors, zeros)

@@ -33,7 +33,9 @@ class SparseLU(Factoriser):
     def solve(self, chain: ExplicitChain, gammas: Array, source: Values) -> Values:
         return _call(jnp.array(_NO_TICKET), gammas, source, chain.entries())
 
-    def with_inverse(self, chain: ExplicitChain, gammas: Array, use: Callable[[Inverse], Result]) -> Result:
+    def with_inverse(
+        self, chain: ExplicitChain, gammas: Array, use: Callable[[Inverse], Result]
+    ) -> Result:
         entries = chain.entries()
         ticket = float64.on_host(_issue, (), gammas, *entries)
         result: Any = use(lambda source: _call(ticket, gammas, source, entries))
@@ -43,7 +45,9 @@ class SparseLU(Factoriser):
 
 def _call(ticket: Array, gammas: Array, source: Values, entries: tuple[Array, ...]) -> Values:
     sources = jnp.moveaxis(source, 0, -1)
-    return jnp.moveaxis(float64.on_host(_solve, sources.shape, ticket, gammas, sources, *entries), -1, 0)
+    return jnp.moveaxis(
+        float64.on_host(_solve, sources.shape, ticket, gammas, sources, *entries), -1, 0
+    )
 
 
 def _issue(*_: np.ndarray) -> np.ndarray:
@@ -60,7 +64,9 @@ def _release(ticket: np.ndarray, _: np.ndarray) -> np.ndarray:
     return np.array(0.0)
 
 
-def _solve(ticket: np.ndarray, gammas: np.ndarray, sources: np.ndarray, *entries: np.ndarray) -> np.ndarray:
+def _solve(
+    ticket: np.ndarray, gammas: np.ndarray, sources: np.ndarray, *entries: np.ndarray
+) -> np.ndarray:
     kept = _kept.get(float(ticket))
     values = np.zeros(sources.shape)
 
@@ -77,11 +83,16 @@ def _solve(ticket: np.ndarray, gammas: np.ndarray, sources: np.ndarray, *entries
     return values
 
 
-def _factorise(n_states: int, gamma: float, *entries: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _factorise(
+    n_states: int, gamma: float, *entries: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray]:
     rows, columns, weights = (part[entries[2] != 0] for part in entries)
     states = np.arange(n_states, dtype=np.int32)
     system = scipy.sparse.csc_array(
-        (np.append(-gamma * weights, np.ones(n_states)), (np.append(rows, states), np.append(columns, states))),
+        (
+            np.append(-gamma * weights, np.ones(n_states)),
+            (np.append(rows, states), np.append(columns, states)),
+        ),
         (n_states, n_states),
     )
     try:

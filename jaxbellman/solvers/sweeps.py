@@ -69,7 +69,9 @@ class Sweeps(Solver):
             values, term, progress = state
             term, terms = jax.lax.scan(sweep, term, length=self.block)
             weights = jnp.where(progress.running, progress.power, 0) * powers[:-1, None]
-            values = sum((weight * term for weight, term in zip(weights, terms, strict=True)), values)
+            values = sum(
+                (weight * term for weight, term in zip(weights, terms, strict=True)), values
+            )
             added = progress.power * powers[:-1].sum(axis=0)
             advanced = progress._replace(
                 steps=progress.steps + self.block,
@@ -122,7 +124,9 @@ class Sweeps(Solver):
         size = largest_magnitude(term)
         return -size, size
 
-    def _assess(self, extremes: tuple[Array, Array], before: _Progress, now: _Progress, goal: Goal) -> _Progress:
+    def _assess(
+        self, extremes: tuple[Array, Array], before: _Progress, now: _Progress, goal: Goal
+    ) -> _Progress:
         """Bound the rest of the series, and stop the members for which it is small."""
         low, high = extremes
         remaining = now.power * goal.horizon

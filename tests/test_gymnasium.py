@@ -1,0 +1,75 @@
+"""The expected returns were found by a dense NumPy solve on Gymnasium 1.4.0's tables."""
+
+import gymnasium
+import numpy as np
+import oracle
+import pytest
+
+import jaxbellman as jb
+
+# id, options, and the returns at gamma 0.99 of the uniform and the optimal policy
+ENVIRONMENTS = [
+    ("FrozenLake-v1", {}, 0.012356137325163214, 0.5420259320004736),
+    ("FrozenLake8x8-v1", {}, 0.0010996148103658574, 0.4146403617999881),
+    ("CliffWalking-v1", {}, -1072.2360266829362, -12.247897700103199),
+    ("CliffWalkingSlippery-v1", {}, -1072.2360266829362, -46.35267218165212),
+    ("Taxi-v4", {}, -384.8040368358189, 6.327464314919365),
+    ("Taxi-v4", {"is_rainy": True}, -385.5292369008954, 2.2476293236047433),
+]
+
+
+def optimal_policy(mdp, gamma):
+    transitions, rewards = oracle.arrays_of(mdp)
+    policy = np.zeros(mdp.n_states, int)
+    for _ in range(30):
+        policy = (
+            rewards + gamma * transitions @ oracle.values(transitions, rewards, policy, gamma)
+        ).argmax(1)
+    return policy
+
+
+@pytest.mark.parametrize(("name", "options", "uniform", "optimal"), ENVIRONMENTS)
+def test_expected_returns(name, options, uniform, optimal):
+    mdp = jb.from_gymnasium(name, **options)
+    policies = [
+        jb.policies.uniform(mdp),
+        jb.policies.one_hot(optimal_policy(mdp, 0.99), mdp.n_actions),
+    ]
+    for method in ["auto", *oracle.METHODS] if name == "FrozenLake-v1" or options else ["auto"]:
+        result = jb.evaluate(mdp, policies, 0.99, method=method)
+        assert np.all(
+            np.abs(result.expected_return - [uniform, optimal]) <= result.error_bound + 1e-10
+        )
+
+
+def test_terminated_ends_the_episode(x64):
+    mdp = jb.from_gymnasium(gymnasium.make("Taxi-v4"))
+    assert jb.evaluate(mdp, optimal_policy(mdp, 0.99), 0.99).expected_return == pytest.approx(
+        6.327464, abs=1e-6
+    )
+
+
+def test_a_successor_listed_twice_keeps_both_rewards(x64):
+    mdp = jb.from_gymnasium("CliffWalkingSlippery-v1")
+    table = mdp.transitions()
+    from_start = (table.state == 36) & (table.action == 1) & (table.next_state == 36)
+    assert sorted(table.reward[from_start]) == [-100, -1]
+    assert jb.q_values(mdp, 0.0, np.zeros(48))[36, 1] == pytest.approx(-34)
+
+
+def test_holes_are_terminal():
+    assert list(np.flatnonzero(jb.from_gymnasium("FrozenLake-v1").terminal)) == [5, 7, 11, 12, 15]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("Taxi-v4", {"fickle_passenger": True}, "fickle_passenger"),
+        ("CartPole-v1", {}, "no transition table"),
+        ("NoSuchLake-v1", {}, "cannot make 'NoSuchLake-v1'"),
+        ("FrozenLake-v1", {"slipery": True}, "slipery"),
+    ],
+)
+def test_refusals(name, options, message, x64):
+    with pytest.raises(jb.InvalidInputError, match=message):
+        jb.from_gymnasium(name, **options)

@@ -1,0 +1,76 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxbellman as jb
+from jaxbellman import policies
+
+AVAILABLE = np.array([[1, 1, 1], [1, 0, 1], [0, 0, 1], [1, 1, 1]], bool)
+MDP = jb.MDP.from_dense(np.full((4, 3, 4), 0.25), np.ones(4), available=AVAILABLE, terminal=[3])
+
+
+def test_uniform():
+    assert_allclose(policies.uniform(MDP)[:3], [[1 / 3] * 3, [0.5, 0, 0.5], [0, 0, 1]])
+
+
+def test_epsilon_greedy_from_actions_or_q():
+    expected = [[[0, 1, 0], [1, 0, 0]], [[0.1, 0.8, 0.1], [0.85, 0, 0.15]]]
+    assert_allclose(policies.epsilon_greedy(MDP, [1, 0, 2, -1], [0, 0.3])[:, :2], expected)
+    assert_allclose(policies.epsilon_greedy(MDP, [[2.0, 3, 1]] * 4, [0, 0.3])[:, :2], expected)
+
+
+def test_softmax(x64):
+    logits = np.log([[1.0, 2, 5]] * 4)
+    found = policies.softmax(MDP, logits, [1, 0.5])
+    assert_allclose(found[:, 1], [[1 / 6, 0, 5 / 6], [1 / 26, 0, 25 / 26]])
+    assert_allclose(jax.jit(policies.softmax)(MDP, logits), found[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("concentration", [1.0, 0.3])
+def test_dirichlet(concentration):
+    drawn = policies.dirichlet(MDP, 4000, seed=5, concentration=concentration)
+    assert_allclose(drawn.sum(-1), 1)
+    assert not drawn[:, ~AVAILABLE].any()
+    assert drawn[:, 0].var() == pytest.approx(2 / 9 / (3 * concentration + 1), rel=0.05)
+    assert_allclose(
+        policies.dirichlet(MDP, 3, 5, concentration=concentration, start=70),
+        drawn[70:73],
+        rtol=1e-14,
+    )
+    assert not np.allclose(policies.dirichlet(MDP, 3, 6, concentration=concentration), drawn[:3])
+
+
+def test_all_deterministic():
+    expected = list(map(list, itertools.product([0, 1, 2], [0, 2], [2], [0])))
+    assert policies.all_deterministic(MDP).tolist() == expected
+    assert policies.all_deterministic(MDP, 2, start=3).tolist() == expected[3:5]
+    with pytest.raises(jb.InvalidInputError, match="in parts"):
+        policies.all_deterministic(jb.problems.chain(100))
+
+
+def test_mixture_and_threshold():
+    ends = policies.one_hot([[0, 0, 2, 0], [2, 2, 2, 0]], 3)
+    assert_allclose(policies.mixture(*ends, [0, 0.25])[:, 0], [[1, 0, 0], [0.75, 0, 0.25]])
+    assert policies.threshold(jb.problems.queue(5), [[1, 3], [0, 9]]).tolist() == [
+        [0, 1, 1, 2, 2],
+        [1] * 5,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: policies.one_hot([0, 3], 3), r"actions\[1\] is 3"),
+        (lambda: policies.epsilon_greedy(MDP, [0, 0, 2, 0], 1.5), "epsilon is 1.5"),
+        (lambda: policies.softmax(MDP, np.zeros((4, 3)), 0), "temperature is 0"),
+        (lambda: policies.dirichlet(MDP, 3, concentration=0), "concentration"),
+        (lambda: policies.threshold(MDP, [1, 2, 3]), "at most 2"),
+        (lambda: policies.threshold(MDP, [1]), "unavailable"),
+    ],
+)
+def test_refusals(make, message):
+    with pytest.raises(jb.InvalidInputError, match=message):
+        make()

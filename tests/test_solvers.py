@@ -1,0 +1,131 @@
+import dataclasses
+
+import jax
+import numpy as np
+import oracle
+import pytest
+
+import jaxbellman as jb
+from jaxbellman.evaluation import planning, tiles
+from jaxbellman.solvers import candidates, hardware, sparse_lu
+from jaxbellman.solvers.choice import make_plan
+from jaxbellman.solvers.shared import Shared
+
+SIXTEEN = 1 - np.logspace(-1, -3, 16)
+MODELS = {
+    "grid": lambda: jb.problems.open_grid(14, 15, 0.2),
+    "maze": lambda: jb.problems.open_grid(14, 15),
+    "inventory": lambda: jb.problems.inventory(60, 40, 45),
+    "dense": lambda: jb.problems.random_dense(300, 2, 0.01),
+}
+
+
+def job_for(mdp, n_policies, n_gammas, deterministic=False, device=hardware.CPU):
+    return candidates.Job(mdp.structure, device, n_policies, n_gammas, deterministic, 2**31)
+
+
+@pytest.mark.parametrize("method", oracle.METHODS)
+@pytest.mark.parametrize("name", MODELS)
+def test_every_method_on_every_kind_of_model(name, method):
+    mdp = MODELS[name]()
+    policies = jb.policies.dirichlet(mdp, 5)
+    policies = policies.argmax(-1) if name in ("maze", "inventory") else policies
+    if name == "dense" and method in ("elimination", "sparse_lu"):
+        with pytest.raises(jb.InvalidInputError, match="does not apply"):
+            jb.evaluate(mdp, policies, SIXTEEN, method=method)
+        return
+    expected = oracle.values(*oracle.arrays_of(mdp), policies, SIXTEEN)
+    oracle.assert_certified(jb.evaluate(mdp, policies, SIXTEEN, method=method), expected)
+
+
+@pytest.mark.parametrize("method", ["elimination", "lu", "sparse_lu"])
+@pytest.mark.parametrize("name", ["grid", "cycle"])
+def test_one_factorisation_serves_many_gammas(monkeypatch, name, method):
+    monkeypatch.setattr(candidates, "_direct_or_shared", candidates._shared)
+    mdp = MODELS["grid"]() if name == "grid" else jb.problems.cycle(400)
+    policies, gammas = (
+        jb.policies.dirichlet(mdp, 3),
+        np.r_[0, 0.3, 0.3, 1 - np.logspace(-0.5, -5, 37)],
+    )
+    assert isinstance(make_plan(job_for(mdp, 3, 40), method).solvers[0], Shared)
+    result = jb.evaluate(mdp, policies, gammas, method=method)
+    oracle.assert_certified(result, oracle.values(*oracle.arrays_of(mdp), policies, gammas), 1e-10)
+    assert result.steps.max() <= (2 if name == "grid" else 5)
+    assert not sparse_lu._kept
+
+
+def test_gammas_are_factorised_in_groups(monkeypatch):
+    monkeypatch.setattr(candidates.Job, "gammas_at_once", lambda *_: 3)
+    mdp = jb.problems.chain(6, 0.2)
+    policy = jb.policies.uniform(mdp)
+    oracle.assert_certified(
+        jb.evaluate(mdp, policy, SIXTEEN, method="lu"),
+        oracle.values(*oracle.arrays_of(mdp), policy, SIXTEEN),
+    )
+
+
+def test_auto_moves_on_where_sweeps_are_slow():
+    n = 600
+    transitions, rewards = oracle.random_arrays(n, 2, 4)
+    transitions[:, 1] = np.roll(np.eye(n), 1, axis=1)
+    mdp = jb.MDP.from_dense(transitions, rewards)
+    policies = np.eye(2)[np.repeat([[0], [1]], n, axis=1)]
+    result = jb.evaluate(mdp, policies, 0.99999)
+    oracle.assert_certified(result, oracle.values(transitions, rewards, policies, 0.99999), 1e-10)
+    assert result.method.startswith("sweeps+")
+    assert result.steps.max() < 2000  # sweeps alone would need two million
+
+
+@pytest.mark.parametrize(
+    ("build", "n_policies", "deterministic", "method"),
+    [
+        (lambda: jb.from_gymnasium("FrozenLake8x8-v1"), 1024, False, "elimination"),
+        (lambda: jb.problems.queue(2000), 64, True, "elimination"),
+        (lambda: jb.problems.garnet(30_000), 16, False, "sweeps"),
+        (lambda: jb.problems.open_grid(200, 200), 16, True, "doubling"),
+    ],
+)
+def test_the_choice_on_a_cpu(build, n_policies, deterministic, method):
+    assert (
+        make_plan(job_for(build(), n_policies, 16, deterministic), "auto").solvers[0].name == method
+    )
+
+
+def test_the_choice_is_the_same_under_jit():
+    mdp = jb.from_gymnasium("FrozenLake8x8-v1")
+    policies = jb.policies.dirichlet(mdp, 64)
+    closed_over = jax.eval_shape(lambda p: jb.evaluate(mdp, p, SIXTEEN), policies)
+    passed = jax.eval_shape(jb.evaluate, mdp, policies, SIXTEEN)
+    assert closed_over.method == passed.method == jb.evaluate(mdp, policies, SIXTEEN).method
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_slabs_and_tiles_cover_the_batch_exactly(monkeypatch, on_host, x64):
+    """With the settings of either kind of device, and tiles so small that there are many."""
+    small = dataclasses.replace(
+        hardware.CPU if on_host else hardware.GPU, tile_bytes=2**15, lanes=2, launch=1
+    )
+    monkeypatch.setattr(planning, "hardware_of", lambda device: small)
+    mdp = jb.problems.open_grid(3, 3, 0.1)
+    policies = oracle.random_policies((1003,), 9, 4)
+    expected = oracle.values(*oracle.arrays_of(mdp), policies, [0.5, 0.9])
+    oracle.assert_certified(jb.evaluate(mdp, policies, [0.5, 0.9]), expected)
+    if x64:
+        oracle.assert_certified(jb.evaluate(mdp, jax.device_put(policies), [0.5, 0.9]), expected)
+        oracle.assert_certified(jax.jit(jb.evaluate)(mdp, policies, np.array([0.5, 0.9])), expected)
+
+
+@pytest.mark.parametrize("method", ["sweeps", "elimination", "lu", "doubling"])
+def test_solvers_lower_for_cuda_without_a_host_callback(method, float64):
+    mdp = jb.problems.open_grid(4, 4, 0.2)
+    plan = make_plan(job_for(mdp, 8, 2, device=hardware.GPU), method)
+    arguments = (mdp.operand, plan, np.ones((8, 16, 4)), np.ones(5), None)
+    lowered = (
+        jax.jit(tiles.evaluate_batch)
+        .trace(*arguments)
+        .lower(lowering_platforms=("cuda",))
+        .as_text()
+    )
+    assert "stablehlo.while" in lowered
+    assert "callback" not in lowered
+    assert "xf32>" not in lowered
