@@ -1,0 +1,3 @@
+from jaxbellman.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line. It imports JAX only inside a command, so that help comes at once."""

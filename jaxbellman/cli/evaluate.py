@@ -1,0 +1,7 @@
+"""The evaluate command."""
+
+import cyclopts
+
+
+def register(app: cyclopts.App) -> None:
+    """Add the command."""

@@ -1,0 +1,7 @@
+"""The sweep command."""
+
+import cyclopts
+
+
+def register(app: cyclopts.App) -> None:
+    """Add the command."""
