@@ -79,15 +79,13 @@ def check_policies(mdp: MDP, policy: AnyArray, shape: tuple[int, ...]) -> None:
         checks.check_policy(mdp.structure, flat, 0, shape)
 
 
-def gammas(given: Any, *, allow_one: bool = False) -> AnyArray:
+def gammas(given: Any) -> AnyArray:
     """Discount factors: in NumPy and float64, unless they are traced."""
     gamma = arguments.host_numbers("gamma", given)
     if not isinstance(gamma, np.ndarray):
         return gamma if jnp.issubdtype(gamma.dtype, jnp.floating) else gamma.astype(jnp.float32)
     gamma = gamma.astype(np.float64)
-    allowed = (gamma >= 0) & (gamma <= 1 if allow_one else gamma < 1)
-    rule = "from 0 to 1" if allow_one else "at least 0 and less than 1"
-    arguments.refuse_any(~allowed, "gamma", gamma, f"it must be {rule}")
+    arguments.refuse_any(~((gamma >= 0) & (gamma <= 1)), "gamma", gamma, "it must be from 0 to 1")
     return gamma
 
 

@@ -61,9 +61,7 @@ def iterate(
     With `in_place`, a sweep goes through the states in order and uses each new value at once.
     """
     steps = arguments.count("steps", steps, least=0)
-    n_members = (
-        math.prod(inputs.policies(mdp, policy)[1]) * inputs.gammas(gamma, allow_one=True).size
-    )
+    n_members = math.prod(inputs.policies(mdp, policy)[1]) * inputs.gammas(gamma).size
     memory.require(
         16 * n_members * (steps + 1) * mdp.n_states,
         f"The history of {steps:,} sweeps",
@@ -124,7 +122,7 @@ def discounted_return(rewards: Any, gamma: Any) -> Float[AnyArray, "*B_G T"]:
     rewards = arguments.numbers("rewards", rewards)
     if rewards.ndim == 0:
         raise InvalidInputError("rewards is one number; expected a trajectory [..., T]")
-    return float64.call(_discounted_return, rewards, inputs.gammas(gamma, allow_one=True))
+    return float64.call(_discounted_return, rewards, inputs.gammas(gamma))
 
 
 def _discounted_return(rewards: Array, gamma: Array) -> Array:

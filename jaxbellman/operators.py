@@ -15,7 +15,7 @@ from jaxbellman.model.mdp import MDP, tables_of
 from jaxbellman.model.policy import Policy, is_valid, read_policy
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics import float64
-from jaxbellman.numerics.arrays import AnyArray, total
+from jaxbellman.numerics.arrays import AnyArray, any_at_all, total
 
 V = Float[Array, "S"]
 Q = Float[Array, "S A"]
@@ -29,12 +29,24 @@ def backup(rewards: Array, gamma: Array, expected_next_values: Array) -> Array:
 def _q(model: Tables, gamma: Array, values: V) -> Q:
     """Zero for a pair that cannot be taken."""
     chex.assert_shape(values, (model.n_states,))
-    return backup(model.rewards, gamma, model.storage.expect(jnp.where(model.live, values, 0)))
+    expected = _mean(model.storage.expect, jnp.where(model.live, values, 0))
+    return backup(model.rewards, gamma, expected)
 
 
 def _average(model: Tables, policy: Policy, q: Q) -> V:
     chex.assert_shape(q, (model.n_states, model.n_actions))
-    return policy.average(jnp.where(model.available, q, 0))
+    return _mean(policy.average, jnp.where(model.available, q, 0))
+
+
+def _mean(average: Callable[[Array], Array], terms: Array) -> Array:
+    """An average in which an infinite or NaN term counts only if its probability is above 0."""
+
+    def with_infinities(terms: Array) -> Array:
+        up, down = (average(1.0 * ~(sign * terms < jnp.inf)) > 0 for sign in (1, -1))
+        finite = average(jnp.where(jnp.isfinite(terms), terms, 0))
+        return finite + jnp.where(up, jnp.inf, 0) - jnp.where(down, jnp.inf, 0)
+
+    return jax.lax.cond(any_at_all(~jnp.isfinite(terms)), with_infinities, average, terms)
 
 
 def _ranked(model: Tables, q: Q) -> Q:
@@ -117,7 +129,7 @@ def with_policies(
     """Check the arguments of `operator`, and apply it to every policy at every gamma."""
     policy, shape = inputs.policies(mdp, policy)
     inputs.check_policies(mdp, policy, shape)
-    gamma = inputs.gammas(gamma, allow_one=True)
+    gamma = inputs.gammas(gamma)
     per_action = name == "q"
     values = inputs.values(mdp, name, values, (*shape, *gamma.shape), per_action)
     return float64.call(
@@ -158,7 +170,7 @@ def _vmap_with_policies(
 def _without_policies(
     operator: Callable[..., Array], mdp: MDP, gamma: Any, values: Any
 ) -> AnyArray:
-    gamma = inputs.gammas(gamma, allow_one=True)
+    gamma = inputs.gammas(gamma)
     values = arguments.numbers("values", values)
     try:
         batch = jnp.broadcast_shapes(gamma.shape, values.shape[:-1])

@@ -19,10 +19,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import cyclopts  # noqa: E402
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
-
-import jaxbellman as jb  # noqa: E402
 from bench import ceilings, cpu_peers, gpu_peers, report, timing, workloads  # noqa: E402
 from bench.problem import Problem  # noqa: E402
+
+import jaxbellman as jb  # noqa: E402
 
 SUITES = {"cpu": (workloads.CPU, cpu_peers.PEERS), "gpu": (workloads.GPU, gpu_peers.PEERS)}
 

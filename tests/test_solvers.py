@@ -7,6 +7,7 @@ import pytest
 
 import jaxbellman as jb
 from jaxbellman.evaluation import planning, tiles
+from jaxbellman.evaluation.request import Batch
 from jaxbellman.solvers import candidates, hardware, sparse_lu
 from jaxbellman.solvers.choice import make_plan
 from jaxbellman.solvers.shared import Shared
@@ -21,7 +22,9 @@ MODELS = {
 
 
 def job_for(mdp, n_policies, n_gammas, deterministic=False, device=hardware.CPU):
-    return candidates.Job(mdp.structure, device, n_policies, n_gammas, deterministic, 2**31)
+    return candidates.Job(
+        mdp.structure, device, candidates.Shape(n_policies, n_gammas, deterministic), 2**31
+    )
 
 
 @pytest.mark.parametrize("method", oracle.METHODS)
@@ -119,12 +122,9 @@ def test_slabs_and_tiles_cover_the_batch_exactly(monkeypatch, on_host, x64):
 def test_solvers_lower_for_cuda_without_a_host_callback(method, float64):
     mdp = jb.problems.open_grid(4, 4, 0.2)
     plan = make_plan(job_for(mdp, 8, 2, device=hardware.GPU), method)
-    arguments = (mdp.operand, plan, np.ones((8, 16, 4)), np.ones(5), None)
+    arguments = (mdp.operand, plan, np.ones(3), Batch(np.ones((8, 16, 4)), np.ones((8, 2))))
     lowered = (
-        jax.jit(tiles.evaluate_batch)
-        .trace(*arguments)
-        .lower(lowering_platforms=("cuda",))
-        .as_text()
+        jax.jit(tiles.solve_batch).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     )
     assert "stablehlo.while" in lowered
     assert "callback" not in lowered

@@ -1,12 +1,13 @@
 """The error bound. docs/error-bound.md derives every line of it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, largest, largest_magnitude
+from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, largest_magnitude
 from jaxbellman.solvers.sweeps import Series
 
 PerMember = Float[Array, "B G"]
@@ -25,23 +26,27 @@ class Bound(NamedTuple):
 def from_residual(
     residual: Float[Array, "S"],
     values: Float[Array, "S"],
-    reward_size: Array,
+    source_size: Array,
     horizon: Array,
+    *,
     roundings: int,
+    norm: Callable[[Array], Array],
 ) -> Bound:
     """|v - v_pi| <= horizon * |r + gamma P v - v|, for one policy and one gamma."""
-    size = largest_magnitude(values)
-    floor = horizon * _rounding(roundings + _INPUT_ROUNDINGS, reward_size + size)
-    return _bound(horizon * largest(jnp.abs(residual)) + floor, floor, size, reward_size)
+    size = norm(values)
+    floor = horizon * _rounding(roundings + _INPUT_ROUNDINGS, source_size + size)
+    # XLA's maximum can drop a NaN, but not an infinity.
+    gap = norm(jnp.where(jnp.isnan(residual), jnp.inf, residual))
+    return _bound(horizon * gap + floor, floor, size, source_size)
 
 
-def from_series(series: Series, reward_size: Array, horizon: Array, roundings: int) -> Bound:
+def from_series(series: Series, source_size: Array, horizon: Array, roundings: int) -> Bound:
     """The tail of the series, plus what rounding did to each term and to their sum."""
     size = largest_magnitude(series.values)
-    floor = horizon * _rounding(_INPUT_ROUNDINGS, reward_size + size)
-    terms = horizon * _rounding(roundings, reward_size + series.mass)
+    floor = horizon * _rounding(_INPUT_ROUNDINGS, source_size + size)
+    terms = horizon * _rounding(roundings, source_size + series.mass)
     summing = _rounding(2.0 * series.steps + 4, series.mass + jnp.abs(series.tail))
-    return _bound(series.truncation + terms + summing + floor, floor, size, reward_size)
+    return _bound(series.truncation + terms + summing + floor, floor, size, source_size)
 
 
 def to_float32(error: Array, size: Array) -> Array:
@@ -55,6 +60,6 @@ def _rounding(count: int | Array, size: Array) -> Array:
     return count * UNIT_ROUNDOFF * jnp.where(size == 0, 0, size + _UNDERFLOW)
 
 
-def _bound(error: Array, floor: Array, size: Array, reward_size: Array) -> Bound:
+def _bound(error: Array, floor: Array, size: Array, source_size: Array) -> Bound:
     error = jnp.where(jnp.isnan(error), jnp.inf, error * _SLACK)
-    return Bound(error, floor, jnp.maximum(size, reward_size))
+    return Bound(error, floor, jnp.maximum(size, source_size))

@@ -1,5 +1,7 @@
 """The loop that runs evaluation to tolerance: solvers propose, and the Bellman residual judges."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,6 +17,8 @@ from jaxbellman.model.tables import Tables
 from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, total_roundings
 from jaxbellman.operators import backup
 from jaxbellman.solvers.base import Goal, Solver
+from jaxbellman.solvers.flow import FlowSweeps
+from jaxbellman.solvers.shared import common_direction
 from jaxbellman.solvers.sweeps import Sweeps
 
 
@@ -31,15 +35,16 @@ class Tolerance(NamedTuple):
 
 
 class System(NamedTuple):
-    """v = rewards + gamma P_pi v, for a tile of policies and all gammas."""
+    """v = source + gamma P_pi v, for a tile of policies and their gammas."""
 
     model: Tables
     policy: Policy
-    gammas: Float[Array, "G"]
-    rewards: Float[Array, "S B"]
-    reward_size: Float[Array, "B"]  # the largest expected absolute reward
+    gammas: PerMember
+    source: Float[Array, "S B #G"]
+    source_size: PerMember  # for r_pi, the largest expected absolute reward
     horizon: PerMember  # bounds the expected discounted length of an episode
     wanted: Bool[Array, "B G"]
+    norm: Callable[[Array], Array]
 
 
 class Estimate(NamedTuple):
@@ -53,10 +58,13 @@ def solve(
 ) -> tuple[Estimate, Int[Array, "B G"]]:
     """The best estimate that the solvers reach, with its true bound, and each member's status."""
     estimate = _from_zero(system)
+    first = solvers[0]
     if start is not None:
-        estimate = _warm(system, solvers[0], start, estimate)
-    elif isinstance(solvers[0], Sweeps):
-        estimate = _open_with_sweeps(system, solvers[0], tolerance, estimate)
+        estimate = _warm(system, first, start, estimate)
+    elif isinstance(first, FlowSweeps):
+        estimate = _open_with_flow(system, first, tolerance, estimate)
+    elif isinstance(first, Sweeps) and system.source.shape[2] == 1:
+        estimate = _open_with_sweeps(system, first, tolerance, estimate)
         solvers = solvers[1:] or solvers
     for solver in solvers:
         estimate = _refine(system, solver, tolerance, estimate)
@@ -107,20 +115,22 @@ def _refine(system: System, solver: Solver, tolerance: Tolerance, estimate: Esti
 
 def _residual(system: System, chain: Chain, values: Values) -> Values:
     expected = chain.expect(values, careful=True)
-    return backup(system.rewards[..., None], system.gammas, expected) - values
+    return backup(system.source, system.gammas, expected) - values
 
 
 def _measure(system: System, chain: Chain, values: Values) -> Bound:
-    over_gammas = jax.vmap(bound.from_residual, in_axes=(1, 1, None, 0, None))
-    over_policies = jax.vmap(over_gammas, in_axes=(1, 1, 0, 0, None))
-    roundings = _input_roundings(system) + chain.roundings(careful=True)
-    residual = _residual(system, chain, values)
-    return over_policies(residual, values, system.reward_size, system.horizon, roundings)
+    roundings = input_roundings(system.model) + chain.roundings(careful=True)
+    for_one = functools.partial(bound.from_residual, roundings=roundings, norm=system.norm)
+    over_gammas = jax.vmap(for_one, in_axes=(1, 1, 0, 0))
+    over_policies = jax.vmap(over_gammas, in_axes=(1, 1, 0, 0))
+    return over_policies(
+        _residual(system, chain, values), values, system.source_size, system.horizon
+    )
 
 
-def _input_roundings(system: System) -> int:
+def input_roundings(model: Tables) -> int:
     """Those in the tables, in normalising the policy, in r_pi and in the backup itself."""
-    return system.model.roundings + 2 * total_roundings(system.model.n_actions) + 5
+    return model.roundings + 2 * total_roundings(model.n_actions) + 5
 
 
 def _goal(
@@ -134,6 +144,7 @@ def _goal(
         horizon=system.horizon,
         steps_left=jnp.where(wanted, tolerance.max_steps - estimate.steps, 0),
         round=round_,
+        norm=system.norm,
     )
 
 
@@ -147,16 +158,14 @@ def _is_at_floor(of: Bound, tolerance: Tolerance) -> Array:
 
 def _from_zero(system: System) -> Estimate:
     zeros = jnp.zeros_like(system.horizon)
-    unknown = Bound(zeros + jnp.inf, zeros, zeros + system.reward_size[:, None])
-    return Estimate(
-        jnp.zeros((len(system.rewards), *zeros.shape)), unknown, zeros.astype(jnp.int32)
-    )
+    unknown = Bound(zeros + jnp.inf, zeros, system.source_size)
+    return Estimate(jnp.zeros((len(system.source), *zeros.shape)), unknown, zeros.astype(jnp.int32))
 
 
 def _warm(system: System, solver: Solver, start: Values, zero: Estimate) -> Estimate:
     start = jnp.where(system.model.live[:, None, None] & jnp.isfinite(start), start, 0)
     # No value lies further from 0 than this, so a wild guess costs nothing.
-    limit = system.reward_size[:, None] * system.horizon
+    limit = system.source_size * system.horizon
     start = jnp.clip(start, -limit, limit)
     chain = solver.form.build(system.model, system.policy)
     return Estimate(start, _measure(system, chain, start), zero.steps)
@@ -168,7 +177,23 @@ def _open_with_sweeps(
     """From zero, all gammas share each sweep, and checking each would cost as much again."""
     chain = sweeps.form.build(system.model, system.policy)
     goal = _goal(system, tolerance, zero, system.wanted, jnp.array(0))
-    series = sweeps.sum_series(chain, system.gammas, system.rewards[..., None], goal)
-    roundings = _input_roundings(system) + chain.roundings()
-    proven = bound.from_series(series, system.reward_size[:, None], system.horizon, roundings)
+    series = sweeps.sum_series(chain, system.gammas, system.source, goal)
+    roundings = input_roundings(system.model) + chain.roundings()
+    proven = bound.from_series(series, system.source_size, system.horizon, roundings)
     return Estimate(series.values, proven, series.steps)
+
+
+def _open_with_flow(
+    system: System, sweeps: FlowSweeps, tolerance: Tolerance, zero: Estimate
+) -> Estimate:
+    """Gammas share the sweeps if their sources are multiples of one, as cotangents tend to be."""
+    chain = sweeps.form.build(system.model, system.policy)
+    source = jnp.broadcast_to(system.source, zero.values.shape)
+    leader = jnp.argmax(system.source_size, axis=1, keepdims=True)
+    direction, multiples, parallel = common_direction(source, leader)
+    served = system.wanted & parallel & (multiples != 0)
+    goal = _goal(system, tolerance, zero, served, jnp.array(0))
+    goal = goal._replace(absolute=goal.absolute / jnp.abs(multiples))
+    values, steps, _ = sweeps.solve(chain, system.gammas, direction[..., None], goal)
+    values *= jnp.where(served, multiples, 0)
+    return Estimate(values, _measure(system, chain, values), steps)

@@ -12,59 +12,52 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbellman.evaluation import planning
-from jaxbellman.evaluation.result import Members
-from jaxbellman.evaluation.tiles import evaluate_batch, evaluate_tiles, to_tiles
-from jaxbellman.model.mdp import MDP
-from jaxbellman.numerics import float64, memory, threads
+from jaxbellman.evaluation import planning, tiles
+from jaxbellman.evaluation.request import Batch, Context, Members
+from jaxbellman.model.tables import Tables
+from jaxbellman.numerics import float64, threads
 from jaxbellman.numerics.arrays import AnyArray
 
-_evaluate_batch, _evaluate_tiles = jax.jit(evaluate_batch), jax.jit(evaluate_tiles)
+_solve_batch, _solve_tiles = jax.jit(tiles.solve_batch), jax.jit(tiles.solve_tiles)
 _TRANSPOSED_AT_ONCE = 1 << 15  # floats, which stay in the cache
 
 
-def evaluate_eagerly(
-    mdp: MDP, policies: AnyArray, numbers: np.ndarray, starts: AnyArray | None, method: str
-) -> tuple[Members, str]:
-    """Members whose summary is in NumPy. So are the values, unless they are to stay on a GPU."""
-    n_policies, n_gammas = len(policies), len(numbers) - 3
-    device = planning.device_for(policies)
-    on_host = planning.hardware_of(device).is_host
-    on_device = not on_host and float64.enabled()
-    shape = (n_policies, n_gammas, mdp.n_states)
-    memory.require(
-        8 * n_policies * n_gammas * (mdp.n_states + 10),
-        f"The result for {n_policies:,} policies, {n_gammas:,} gammas and {mdp.n_states:,} states",
-        "Evaluate the policies in parts, or use `jaxbellman sweep`, which stores results as it goes.",
-        device if on_device else None,
-    )
+def solve_eagerly(context: Context, batch: Batch) -> Members:
+    """Members in NumPy, except for values that are to stay on a GPU. Call it with x64 on."""
+    options, n_policies = context.options, len(batch.gammas)
+    on_host = planning.hardware_of(options.device).is_host
+    plan, slab, n_threads = planning.for_slabs(context, batch)
+    model = _tables_on(context.model, options.device)
     if on_host:
-        policies, starts = np.asarray(policies), None if starts is None else np.asarray(starts)
-    schedule = planning.for_slabs(mdp, device, n_policies, n_gammas, policies.ndim == 2, method)
-    model, plan, slab = planning.tables_on(mdp, device), schedule.plan, schedule.slab
+        batch = jax.tree.map(np.asarray, batch)
+    shape = (*batch.gammas.shape, model.n_states)
+    values = _DeviceResult(shape, options.device) if options.keep_on_device else _HostResult(shape)
+    summary = np.empty((5, *batch.gammas.shape))
 
-    # On the CPU, the copies in and out also change the layout, which saves XLA two buffers.
-    compiled = _evaluate_tiles if on_host else _evaluate_batch
-
-    def cut(batch: AnyArray, first: int) -> AnyArray:
-        part = _cut(batch, first, slab)
-        return to_tiles(part, plan.tile) if on_host else part
-
-    def evaluate_slab(first: int) -> Members:
+    def solve_slab(first: int) -> None:
         with jax.enable_x64(True):
-            warm = None if starts is None else cut(starts, first)
-            return compiled(model, plan, cut(policies, first), numbers, warm)
+            part = jax.tree.map(lambda array: _cut(array, first, slab), batch)
+            if on_host:
+                # The copies in and out also change the layout, which saves XLA two buffers.
+                solved = _solve_tiles(
+                    model, plan, context.tolerance, tiles.to_tiles(part, plan.tile)
+                )
+            else:
+                solved = _solve_batch(model, plan, context.tolerance, part)
+            values.write(first, solved[0])
+        summary[:, first : first + slab] = np.asarray(solved[1])[: n_policies - first].transpose(
+            2, 0, 1
+        )
 
-    values = _DeviceResult(shape, device) if on_device else _HostResult(shape)
-    summary = np.empty((n_policies, n_gammas, 5))
+    threads.for_each(solve_slab, range(0, n_policies, slab), n_threads)
+    return Members(values.array, *summary)
 
-    def store_slab(first: int) -> None:
-        part = evaluate_slab(first)
-        values.write(first, part.values)
-        summary[first : first + slab] = np.asarray(part.summary)[: n_policies - first]
 
-    threads.for_each(store_slab, range(0, n_policies, slab), schedule.n_threads)
-    return Members(values.array, summary), plan.method
+def _tables_on(model: Tables, device: Any) -> Tables:
+    copies = vars(model).setdefault("_copies", {})
+    if device not in copies:
+        copies[device] = float64.to_device(model, device)
+    return copies[device]
 
 
 def _cut(batch: AnyArray, first: int, size: int) -> AnyArray:
@@ -113,7 +106,7 @@ class _DeviceResult:
         self._lock = threading.Lock()
 
     def write(self, first: int, part: jax.Array) -> None:
-        with self._lock, jax.enable_x64(True):
+        with self._lock:
             self.array = _overwrite(self.array, first, part)
 
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import psutil
 
-from jaxbellman.model.mdp import MDP
-from jaxbellman.model.structure import Structure
-from jaxbellman.model.tables import Tables
+from jaxbellman.evaluation.request import Batch, Context
+from jaxbellman.model.chains import ChainForm
 from jaxbellman.numerics import float64, memory, threads
-from jaxbellman.numerics.arrays import power_of_two_above, power_of_two_below
-from jaxbellman.solvers.candidates import Job
+from jaxbellman.numerics.arrays import has_tracer, power_of_two_above, power_of_two_below
+from jaxbellman.solvers import candidates
+from jaxbellman.solvers.candidates import Job, Shape
 from jaxbellman.solvers.choice import Plan, make_plan
 from jaxbellman.solvers.hardware import hardware_of
 
@@ -29,53 +29,58 @@ class Slabs(NamedTuple):
 
 def device_for(array: Any = None) -> Any:
     """Where a committed array lives, or else the default device."""
-    if isinstance(array, jax.Array) and array.committed:
+    if isinstance(array, jax.Array) and not has_tracer(array) and array.committed:
         return min(array.devices(), key=lambda device: device.id)
     default = jax.default_device.value
     return default if isinstance(default, jax.Device) else _first_device(default)
 
 
-def tables_on(mdp: MDP, device: Any) -> Tables:
-    copies = vars(mdp).setdefault("_tables_by_device", {})
-    if device not in copies:
-        copies[device] = float64.to_device(mdp.operand, device)
-    return copies[device]
+def for_tiles(context: Context, batch: Batch) -> Plan:
+    return _plan(context, batch.shape(context.options))
 
 
-def for_slabs(
-    mdp: MDP, device: Any, n_policies: int, n_gammas: int, deterministic: bool, method: str
-) -> Slabs:
-    bucket = power_of_two_above(n_policies)
-    memo, key = mdp.structure.memo, (device, bucket, n_gammas, deterministic, method)
+def for_slabs(context: Context, batch: Batch) -> Slabs:
+    shape, options = batch.shape(context.options), context.options
+    shape = shape._replace(n_policies=power_of_two_above(shape.n_policies))
+    memo, key = context.structure.memo, (options.device, options.method, shape)
     if key not in memo:
-        memo[key] = _plan_slabs(mdp.structure, device, bucket, n_gammas, deterministic, method)
+        memo[key] = _plan_slabs(context, shape)
     return memo[key]
 
 
-def for_tiles(
-    structure: Structure,
-    device: Any,
-    n_policies: int,
-    n_gammas: int,
-    deterministic: bool,
-    method: str,
-) -> Plan:
-    hardware = hardware_of(device)
-    job = Job(structure, hardware, n_policies, n_gammas, deterministic, _working_memory(device))
-    return make_plan(job, method)
+def tile_for_products(context: Context, batch: Batch) -> int:
+    """For work that is a few products with P_pi rather than a solve."""
+    job = _job(context, batch.shape(context.options))
+    least = (
+        4 * job.hardware.lanes
+        if context.structure.mixed_form().work.multiplied
+        else job.hardware.lanes
+    )
+    return job.tile(job.n_values * context.structure.n_actions, -(-least // job.n_gammas))
 
 
-def _plan_slabs(
-    structure: Structure, device: Any, bucket: int, n_gammas: int, deterministic: bool, method: str
-) -> Slabs:
-    plan = for_tiles(structure, device, bucket, n_gammas, deterministic, method)
+def form_for_products(context: Context, batch: Batch) -> ChainForm:
+    return candidates.sweeps(_job(context, batch.shape(context.options))).build().form
+
+
+def _job(context: Context, shape: Shape) -> Job:
+    device = context.options.device
+    return Job(context.structure, hardware_of(device), shape, _working_memory(device))
+
+
+def _plan(context: Context, shape: Shape) -> Plan:
+    return make_plan(_job(context, shape), context.options.method)
+
+
+def _plan_slabs(context: Context, shape: Shape) -> Slabs:
+    device, plan = context.options.device, _plan(context, shape)
     slab, n_threads = plan.tile, _GPU_THREADS
     if hardware_of(device).is_host:
-        whole_time = plan.tile_time * bucket / plan.tile
+        whole_time = plan.tile_time * shape.n_policies / plan.tile
         n_threads = max(1, min(threads.n_cores(), int(whole_time / _WORTH_A_THREAD)))
-        share = power_of_two_below(bucket / n_threads)
+        share = power_of_two_below(shape.n_policies / n_threads)
         if share < plan.tile:
-            plan = for_tiles(structure, device, share, n_gammas, deterministic, method)
+            plan = _plan(context, shape._replace(n_policies=share))
         slab = min(share, plan.tile * power_of_two_below(_SLAB_TIME / plan.tile_time))
     n_threads = max(1, min(n_threads, _working_memory(device) // plan.tile_bytes))
     return Slabs(float64.to_device(plan, device), slab, n_threads)

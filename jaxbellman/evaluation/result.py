@@ -1,7 +1,6 @@
 """What an evaluation returns."""
 
 import enum
-from typing import NamedTuple
 
 from jaxtyping import Bool, Float, Int
 
@@ -30,11 +29,3 @@ class Evaluation:
     status: Int[AnyArray, "*B_G"]  # a Status
     steps: Int[AnyArray, "*B_G"]  # sweeps, plus one for each direct solve
     method: str = static()
-
-
-class Members(NamedTuple):
-    """The same for flat batches, as compiled code returns it."""
-
-    values: Float[AnyArray, "B G S"]
-    # expected return, error bound, scale, status and steps: one array is quicker to hand over
-    summary: Float[AnyArray, "B G 5"]

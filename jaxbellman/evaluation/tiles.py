@@ -1,4 +1,4 @@
-"""Evaluate a flat batch in compiled code, one tile of policies at a time."""
+"""Solve a batch in compiled code, one tile of policies at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,47 +10,92 @@ from jaxtyping import Array, Float
 
 from jaxbellman.evaluation import certify
 from jaxbellman.evaluation.certify import System, Tolerance
-from jaxbellman.evaluation.result import Members, Status
+from jaxbellman.evaluation.request import Batch
+from jaxbellman.evaluation.result import Status
+from jaxbellman.model.chains import Values
 from jaxbellman.model.policy import is_valid, read_policy
 from jaxbellman.model.tables import Tables
-from jaxbellman.numerics.arrays import AnyArray, namespace
+from jaxbellman.numerics.arrays import AnyArray, largest_magnitude, namespace, total_magnitude
 from jaxbellman.solvers.choice import Plan
 
-
-def evaluate_batch(
-    model: Tables, plan: Plan, policies: Array, numbers: Float[Array, "3+G"], starts: Array | None
-) -> Members:
-    """`numbers` holds rtol, atol, max_steps and then the gammas: one array is quicker to pass."""
-    tiled = jax.tree.map(lambda batch: to_tiles(batch, plan.tile), (policies, starts))
-    tiles = evaluate_tiles(model, plan, tiled[0], numbers, tiled[1])
-    values = from_tiles(tiles.values.swapaxes(2, 3), len(policies)).swapaxes(1, 2)
-    return Members(values, tiles.summary[: len(policies)])
+Summary = Float[Array, "B G 5"]  # the fields of `Members` after the values
 
 
-def evaluate_tiles(
-    model: Tables, plan: Plan, policies: Array, numbers: Float[Array, "3+G"], starts: Array | None
-) -> Members:
-    """The same from `to_tiles`, with the values left as the solvers have them: [tiles, S, tile, G]."""
-    tolerance = Tolerance(numbers[0], numbers[1], numbers[2].astype(jnp.int32))
-
-    def evaluate(tile: tuple[Array, Array | None]) -> Members:
-        return _evaluate_tile(model, plan, tile[0], numbers[3:], tolerance, tile[1])
-
-    values, summary = map_tiles(evaluate, (policies, starts))
-    return Members(values, summary.reshape(-1, *summary.shape[2:]))
+def solve_batch(
+    model: Tables, plan: Plan, tolerance: Array, batch: Batch
+) -> tuple[Float[Array, "B G S"], Summary]:
+    values, summary = solve_tiles(model, plan, tolerance, to_tiles(batch, plan.tile))
+    return from_tiles(values, len(batch.gammas)), summary[: len(batch.gammas)]
 
 
-def to_tiles(batch: AnyArray, tile: int) -> AnyArray:
-    """[N, ...] to [tiles, ..., tile], with the last member repeated to fill the last tile."""
-    tile = min(tile, len(batch))
-    xp = namespace(batch)
-    if len(batch) % tile:
-        batch = xp.pad(batch, [(0, -len(batch) % tile)] + [(0, 0)] * (batch.ndim - 1), mode="edge")
-    return batch.reshape(-1, tile, *batch.shape[1:]).transpose(0, *range(2, batch.ndim + 1), 1)
+def solve_tiles(
+    model: Tables, plan: Plan, tolerance: Array, tiles: Batch
+) -> tuple[Float[Array, "tiles S tile G"], Summary]:
+    """The same from `to_tiles`, with the values left as the solvers have them."""
+    limits = Tolerance(tolerance[0], tolerance[1], tolerance[2].astype(jnp.int32))
+
+    def solve_tile(tile: Batch) -> tuple[Values, Summary]:
+        system, fault = read_system(model, tile, plan.transposed)
+        start = None if tile.starts is None else as_values(tile.starts)
+        (values, bound, steps), status = certify.solve(system, plan.solvers, limits, start)
+        chex.assert_shape(values, (model.n_states, *fault.shape))
+        returns = jnp.tensordot(model.initial, values, 1)
+        summary = [returns, bound.error, bound.scale, jnp.where(fault, fault, status), steps]
+        return values, jnp.stack(summary, axis=-1)
+
+    values, summary = map_tiles(solve_tile, tiles)
+    return values, summary.reshape(-1, *summary.shape[2:])
 
 
-def from_tiles(tiles: Array, size: int) -> Array:
-    return jnp.moveaxis(tiles, -1, 1).reshape(-1, *tiles.shape[1:-1])[:size]
+def read_system(model: Tables, tile: Batch, transposed: bool) -> tuple[System, Array]:
+    """One tile's equations, and the `Status` of each member whose input is wrong, or else 0."""
+    chex.assert_shape(tile.policies, (model.n_states, ..., tile.gammas.shape[1]))
+    policy, defect = read_policy(model, tile.policies)
+    gammas = tile.gammas.T
+    allowed = (gammas >= 0) & (gammas < 1 if tile.horizons is None else gammas <= 1)
+    gammas = jnp.where(allowed, gammas, 0)
+    horizon = 1 / (1 - gammas)
+    if tile.horizons is not None:
+        horizon = jnp.minimum(horizon, tile.horizons[:, None])
+    fault = jnp.select(
+        [~model.valid, ~is_valid(defect, tile.policies)[:, None], ~allowed],
+        [Status.INVALID_MODEL, Status.INVALID_POLICY, Status.INVALID_GAMMA],
+        default=0,
+    )
+    if tile.acts is not None:
+        policy = policy.only_in(tile.acts)
+    norm = total_magnitude if transposed else largest_magnitude
+    if tile.sources is None:
+        source = policy.average(model.rewards)[..., None]
+        source_size = policy.average(model.magnitudes).max(axis=0)[:, None]
+    else:
+        source = as_values(tile.sources)
+        source_size = norm(source)
+    wanted = (fault == 0) & jnp.isfinite(horizon)
+    size = jnp.broadcast_to(source_size, gammas.shape)
+    return System(model, policy, gammas, source, size, horizon, wanted, norm), fault
+
+
+def as_values(tiled: Float[Array, "G S B"]) -> Values:
+    return tiled.astype(jnp.float64).transpose(1, 2, 0)
+
+
+def to_tiles(batch: Any, tile: int) -> Any:
+    """Each array from [N, ...] to [tiles, ..., tile]. The last member fills up the last tile."""
+
+    def split(array: AnyArray) -> AnyArray:
+        size = min(tile, len(array))
+        if len(array) % size:
+            padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
+            array = namespace(array).pad(array, padding, mode="edge")
+        return array.reshape(-1, size, *array.shape[1:]).transpose(0, *range(2, array.ndim + 1), 1)
+
+    return jax.tree.map(split, batch)
+
+
+def from_tiles(values: Float[Array, "tiles S tile G"], size: int) -> Float[Array, "B G S"]:
+    _, n_states, _, n_gammas = values.shape
+    return values.transpose(0, 2, 3, 1).reshape(-1, n_gammas, n_states)[:size]
 
 
 def map_tiles(function: Callable[[Any], Any], tiles: Any) -> Any:
@@ -59,39 +104,3 @@ def map_tiles(function: Callable[[Any], Any], tiles: Any) -> Any:
         return jax.lax.map(function, tiles)
     only = function(jax.tree.map(lambda array: array[0], tiles))
     return jax.tree.map(lambda array: array[None], only)
-
-
-def _evaluate_tile(
-    model: Tables, plan: Plan, raw: Array, gammas: Array, tolerance: Tolerance, starts: Array | None
-) -> Members:
-    chex.assert_shape(raw, (model.n_states, ..., None))
-    chex.assert_rank(gammas, 1)
-    policy, defect = read_policy(model, raw)
-    gamma_is_valid = (gammas >= 0) & (gammas < 1)
-    gammas = jnp.where(gamma_is_valid, gammas, 0)
-    fault = jnp.select(
-        [~model.valid, ~is_valid(defect, raw)[:, None], ~gamma_is_valid],
-        [Status.INVALID_MODEL, Status.INVALID_POLICY, Status.INVALID_GAMMA],
-        default=0,
-    )
-    system = System(
-        model,
-        policy,
-        gammas,
-        rewards=policy.average(model.rewards),
-        reward_size=policy.average(model.magnitudes).max(axis=0),
-        horizon=jnp.broadcast_to(1 / (1 - gammas), fault.shape),
-        wanted=fault == 0,
-    )
-    start = None if starts is None else starts.astype(jnp.float64).transpose(1, 2, 0)
-    (values, bound, steps), status = certify.solve(system, plan.solvers, tolerance, start)
-    chex.assert_shape(values, (model.n_states, *fault.shape))
-
-    summary = [
-        jnp.tensordot(model.initial, values, 1),
-        bound.error,
-        bound.scale,
-        jnp.where(fault, fault, status),
-        steps,
-    ]
-    return Members(values, jnp.stack(summary, axis=-1))

@@ -1,88 +1,89 @@
-"""Evaluate inside the caller's own transformation, where failure is a status and NaN."""
+"""Solve a batch inside a trace. The caller's vmap becomes a larger batch, planned as a whole."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
-from jaxbellman import inputs
-from jaxbellman.evaluation import bound, planning
-from jaxbellman.evaluation.result import Evaluation, Status
-from jaxbellman.evaluation.tiles import evaluate_batch
-from jaxbellman.model.mdp import MDP, tables_of
-from jaxbellman.model.structure import Structure
-from jaxbellman.numerics import float64
-from jaxbellman.numerics.arrays import AnyArray
+from jaxbellman.evaluation import planning
+from jaxbellman.evaluation.request import Batch, Context, Members
+from jaxbellman.evaluation.tiles import solve_batch
+from jaxbellman.solvers.sweeps import Sweeps
 
 
-def evaluate_traced(
-    mdp: MDP,
-    policy: AnyArray,
-    gamma: AnyArray,
-    settings: tuple[Any, ...],
-    starts: AnyArray | None,
-    method: str,
-    throw: bool,
-) -> Evaluation:
-    return float64.call(
-        _evaluate,
-        mdp.operand,
-        policy,
-        gamma,
-        settings,
-        starts,
-        structure=mdp.structure,
-        device=planning.device_for(),
-        method=method,
-        throw=throw,
-        narrow=not float64.enabled(),
-    )
-
-
-def _evaluate(
-    operand: Any,
-    policy: Array,
-    gamma: Array,
-    settings: tuple[Array, ...],
-    starts: Array | None,
-    *,
-    structure: Structure,
-    device: Any,
-    method: str,
-    throw: bool,
-    narrow: bool,
-) -> Evaluation:
-    policy_shape = inputs.batch_shape(policy)
-    shape, n_policies = (*policy_shape, *gamma.shape), math.prod(policy_shape)
-    flat = policy.reshape(n_policies, *policy.shape[len(policy_shape) :])
-    if starts is not None:
-        starts = jnp.broadcast_to(starts, (*shape, structure.n_states))
-        starts = starts.reshape(n_policies, gamma.size, -1)
-    numbers = jnp.concatenate([jnp.array(settings, jnp.float64), gamma.ravel()])
-    plan = planning.for_tiles(structure, device, n_policies, gamma.size, flat.ndim == 2, method)
+@jax.custom_batching.custom_vmap
+def solve_traced(context: Context, batch: Batch) -> Members:
     # The barrier keeps XLA from spending minutes on folding a large model into constants.
-    model, plan = jax.lax.optimization_barrier((tables_of(operand), plan))
-    values, summary = evaluate_batch(model, plan, flat, numbers, starts)
+    model, plan = jax.lax.optimization_barrier((context.model, planning.for_tiles(context, batch)))
+    values, summary = solve_batch(model, plan, context.tolerance, batch)
+    return Members(values, *jnp.moveaxis(summary, -1, 0))
 
-    returns, error, scale, status, steps = jnp.moveaxis(summary.reshape(*shape, 5), -1, 0)
-    status = jnp.where(inputs.is_ambiguous(structure, policy), Status.INVALID_POLICY, status)
-    if narrow:
-        error = bound.to_float32(error, scale)
-        status = jnp.where(
-            (status == Status.CONVERGED) & jnp.isinf(error), Status.PRECISION_LIMIT, status
+
+@solve_traced.def_vmap
+def _solve_many(size: int, mapped: Any, context: Context, batch: Batch) -> tuple[Members, Members]:
+    varying = {name for name, flag in mapped[1]._asdict().items() if flag}
+    if any(jax.tree.leaves(mapped[0])):
+        members = _over_models(mapped, context, batch)
+    elif varying == {"gammas"} and batch.sources is None and batch.starts is None:
+        members = _as_more_gammas(
+            size, context, batch._replace(gammas=jnp.moveaxis(batch.gammas, 0, -1))
         )
-    invalid = status >= Status.INVALID_MODEL
-    failed = status != Status.CONVERGED if throw else invalid
-    # A product rather than a selection, so that the gradient of a failed member is NaN too.
-    poison = jnp.where(failed, jnp.nan, 1)
-    return Evaluation(
-        values=values.reshape(*shape, -1) * poison[..., None],
-        expected_return=returns * poison,
-        error_bound=jnp.where(invalid, jnp.inf, error),
-        converged=status == Status.CONVERGED,
-        status=status.astype(jnp.int32),
-        steps=steps.astype(jnp.int32),
-        method=plan.method,
+    elif varying == {"sources"} and _can_reuse_factors(context, batch):
+        n_policies, n_gammas = batch.gammas.shape
+        sources = jnp.broadcast_to(
+            batch.sources, (size, n_policies, n_gammas, context.model.n_states)
+        )  # pyright: ignore[reportArgumentType]
+        wider = batch._replace(
+            gammas=jnp.repeat(batch.gammas[..., None], size, axis=-1),
+            sources=jnp.moveaxis(sources, 0, 2).reshape(n_policies, n_gammas * size, -1),
+        )
+        members = _as_more_gammas(
+            size, context.with_options(repeats=context.options.repeats * size), wider
+        )
+    else:
+        members = _as_more_policies(size, mapped[1], context, batch)
+    return members, Members(*[True] * len(members))
+
+
+def _as_more_policies(size: int, mapped: Batch, context: Context, batch: Batch) -> Members:
+    def fold(is_mapped: bool, array: jax.Array) -> jax.Array:
+        array = array if is_mapped else jnp.broadcast_to(array, (size, *array.shape))
+        return array.reshape(-1, *array.shape[2:])
+
+    members = solve_traced(context, jax.tree.map(fold, mapped, batch))
+    return jax.tree.map(lambda array: array.reshape(size, -1, *array.shape[1:]), members)
+
+
+def _as_more_gammas(size: int, context: Context, batch: Batch) -> Members:
+    """For gammas [B, G, size]."""
+    shape = batch.gammas.shape
+    members = solve_traced(context, batch._replace(gammas=batch.gammas.reshape(shape[0], -1)))
+    return jax.tree.map(
+        lambda array: jnp.moveaxis(array.reshape(*shape, *array.shape[2:]), 2, 0), members
     )
+
+
+def _can_reuse_factors(context: Context, batch: Batch) -> bool:
+    """Sweeps share work across gammas instead, which many sources for each would spoil."""
+    single = batch._replace(sources=batch.sources[0])  # pyright: ignore[reportOptionalSubscript]
+    if batch.starts is not None:
+        return False
+    return batch.gammas.shape[1] == 1 or not isinstance(
+        planning.for_tiles(context, single).solvers[0], Sweeps
+    )
+
+
+def _over_models(mapped: Any, context: Context, batch: Batch) -> Members:
+    """A few models at a time, so that their working memory stays in the cache."""
+    flags, (leaves, structure) = jax.tree.leaves(mapped), jax.tree.flatten((context, batch))
+
+    def solve_one(varying: list[jax.Array]) -> Members:
+        own = iter(varying)
+        arguments = [next(own) if flag else leaf for flag, leaf in zip(flags, leaves, strict=True)]
+        return solve_traced.fun(*structure.unflatten(arguments))
+
+    varying = [leaf for flag, leaf in zip(flags, leaves, strict=True) if flag]
+    n_members = batch.gammas.shape[-2] * batch.gammas.shape[-1]
+    room = planning.hardware_of(context.options.device).tile_bytes // 128
+    at_once = room // (n_members * context.structure.n_states)
+    return jax.lax.map(solve_one, varying, batch_size=at_once if at_once > 1 else None)

@@ -65,6 +65,24 @@ class MixedChain(Chain):
 
 
 @pytree
+class DenseFlowChain(Chain):
+    """The transpose of a `MixedChain` on dense storage: it carries mass one step forward."""
+
+    transitions: Float[Array, "S A S"]
+    policy: Float[Array, "S A B"]
+
+    def expect(self, values: Values, careful: bool = False) -> Values:
+        by_pair = self.transitions.reshape(-1, len(values))
+        mass = (self.policy[..., None] * values[:, None]).reshape(len(by_pair), -1)
+        multiply = blocked_product if careful else jnp.matmul
+        return multiply(mass.T, by_pair).T.reshape(values.shape)
+
+    def roundings(self, careful: bool = False) -> int:
+        n_pairs = self.policy.shape[0] * self.policy.shape[1]
+        return 1 + (blocked_roundings(n_pairs) if careful else n_pairs)
+
+
+@pytree
 class MatrixChain(ExplicitChain):
     stack: Float[Array, "B S S"]
     entry_roundings: int = static()
@@ -167,6 +185,10 @@ class ChainForm(abc.ABC):
     @abc.abstractmethod
     def work(self) -> Work: ...
 
+    def transposed(self) -> ChainForm | None:
+        """The form whose chain is the transpose of P_pi, if there is one."""
+        return None
+
 
 @pytree
 class MixedForm(ChainForm):
@@ -180,6 +202,21 @@ class MixedForm(ChainForm):
     def work(self) -> Work:
         return Work(gathered=self.gathered, multiplied=self.multiplied)
 
+    def transposed(self) -> ChainForm | None:
+        return None if self.gathered else DenseFlowForm(self.multiplied)
+
+
+@pytree
+class DenseFlowForm(ChainForm):
+    multiplied: int = static()
+
+    def build(self, model: Tables, policy: Policy) -> DenseFlowChain:
+        return DenseFlowChain(model.storage.probabilities, policy.probabilities)
+
+    @property
+    def work(self) -> Work:
+        return Work(multiplied=self.multiplied)
+
 
 @pytree
 class MatrixForm(ChainForm):
@@ -187,13 +224,20 @@ class MatrixForm(ChainForm):
 
     n_states: int = static()
     actions_read: int = static()
+    is_transposed: bool = static(default=False)
 
     def build(self, model: Tables, policy: Policy) -> MatrixChain:
         transitions = model.storage.probabilities
         if isinstance(policy, Deterministic):
-            return MatrixChain(policy.select(transitions).swapaxes(0, 1), 0)
+            return self._chain(policy.average(transitions).swapaxes(0, 1), 0)
         mixture = jnp.moveaxis(policy.probabilities, -1, 0)[..., None] * transitions
-        return MatrixChain(total(mixture, axis=2), total_roundings(model.n_actions))
+        return self._chain(total(mixture, axis=2), total_roundings(model.n_actions))
+
+    def _chain(self, stack: Array, roundings: int) -> MatrixChain:
+        return MatrixChain(stack.mT if self.is_transposed else stack, roundings)
+
+    def transposed(self) -> ChainForm:
+        return dataclasses.replace(self, is_transposed=True)
 
     @property
     def work(self) -> Work:
@@ -216,6 +260,9 @@ class EdgeForm(ChainForm):
         mixed = self.graph.outcomes.n_slots if self.graph.outcomes else slots
         return Work(gathered=slots, stored=slots, built=mixed + slots)
 
+    def transposed(self) -> EdgeForm:
+        return EdgeForm(self.graph.reversed)
+
 
 @pytree
 class SelectedForm(ChainForm):
@@ -226,7 +273,8 @@ class SelectedForm(ChainForm):
 
     def build(self, model: Tables, policy: Policy) -> SelectedChain:
         assert isinstance(policy, Deterministic)
-        successors, weights = map(policy.select, model.storage.by_state())  # pyright: ignore[reportAttributeAccessIssue]
+        successors, weights = model.storage.by_state()  # pyright: ignore[reportAttributeAccessIssue]
+        successors, weights = policy.select(successors), policy.average(weights)
         n_policies = successors.shape[1]
         lanes = jnp.arange(n_policies, dtype=jnp.int32)[:, None]
         return SelectedChain(successors * n_policies + lanes, weights)

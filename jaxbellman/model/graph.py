@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import scipy.sparse
 from jaxtyping import Int
@@ -12,7 +14,7 @@ from jaxbellman.numerics.sparse_rows import Pattern
 
 @pytree
 class Graph:
-    """Distinct edges, ordered by source and then by target."""
+    """Distinct edges, ordered by source and then by target until the graph is reversed."""
 
     sources: Int[AnyArray, "E"]
     targets: Int[AnyArray, "E"]
@@ -34,6 +36,15 @@ class Graph:
     @property
     def n_edges(self) -> int:
         return self.sources.shape[0]
+
+    @functools.cached_property
+    def reversed(self) -> Graph:
+        """With each edge turned around, under its old number."""
+        order = np.argsort(self.targets, kind="stable").astype(np.int32)
+        rows = Pattern.of(
+            np.bincount(self.targets, minlength=self.n_states), self.sources[order], order
+        )
+        return Graph(self.targets, self.sources, rows, self.outcomes)
 
     def adjacency(self) -> scipy.sparse.csr_array:
         marks = np.ones(self.n_edges, bool)

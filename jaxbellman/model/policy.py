@@ -15,23 +15,33 @@ class Stochastic:
     def average(self, per_pair: Float[Array, "S A"]) -> Float[Array, "S *B"]:
         return total(self.probabilities * align(per_pair, self.probabilities), axis=1)
 
+    def only_in(self, states: Bool[Array, "S *B"]) -> "Stochastic":
+        """The policy that acts in these states, and elsewhere ends the episode."""
+        return Stochastic(jnp.where(states[:, None], self.probabilities, 0))
+
 
 @pytree
 class Deterministic:
     actions: Int[Array, "S *B"]
     n_actions: int = static()
+    acts: Bool[Array, "S *B"] | None = None
 
     @property
     def probabilities(self) -> Float[Array, "S A *B"]:
-        return jax.nn.one_hot(self.actions, self.n_actions, axis=1, dtype=jnp.float64)
+        actions = self.actions if self.acts is None else jnp.where(self.acts, self.actions, -1)
+        return jax.nn.one_hot(actions, self.n_actions, axis=1, dtype=jnp.float64)
 
-    def average(self, per_pair: Float[Array, "S A"]) -> Float[Array, "S *B"]:
-        return self.select(per_pair)
+    def average(self, per_pair: Array) -> Array:
+        chosen = self.select(per_pair)
+        return chosen if self.acts is None else jnp.where(align(self.acts, chosen), chosen, 0)
 
     def select(self, per_pair: Array) -> Array:
         """The chosen action's part [S, *B, ...] of an array [S, A, ...]."""
         states = align(jnp.arange(len(self.actions), dtype=jnp.int32), self.actions)
         return per_pair.at[states, self.actions].get(mode="promise_in_bounds")
+
+    def only_in(self, states: Bool[Array, "S *B"]) -> "Deterministic":
+        return Deterministic(self.actions, self.n_actions, states)
 
 
 Policy = Stochastic | Deterministic

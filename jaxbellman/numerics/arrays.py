@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import jax.custom_batching
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
@@ -38,9 +39,9 @@ def namespace(*arrays: AnyArray) -> Any:
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
-def constant(array: AnyArray) -> AnyArray:
+def constant(array: Any) -> Any:
     """The same values, hidden from differentiation."""
-    return jax.lax.stop_gradient(array) if isinstance(array, Tracer) else array
+    return jax.lax.stop_gradient(array) if has_tracer(array) else array
 
 
 def take(array: AnyArray, rows: AnyArray) -> AnyArray:
@@ -97,6 +98,21 @@ def largest(magnitudes: jax.Array) -> jax.Array:
 def largest_magnitude(array: jax.Array) -> jax.Array:
     """max |array| over axis 0, without the temporary that XLA would make of the magnitudes."""
     return jnp.maximum(array.max(axis=0), -array.min(axis=0))
+
+
+def total_magnitude(array: jax.Array) -> jax.Array:
+    return jnp.abs(array).sum(axis=0)
+
+
+@jax.custom_batching.custom_vmap
+def any_at_all(flags: jax.Array) -> jax.Array:
+    """`flags.any()`, also across the caller's vmap, so that a `lax.cond` on it stays a branch."""
+    return flags.any()
+
+
+@any_at_all.def_vmap
+def _(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return any_at_all(flags), False
 
 
 def power_of_two_above(count: float) -> int:

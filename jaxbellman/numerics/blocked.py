@@ -3,19 +3,20 @@
 import jax
 import jax.numpy as jnp
 
-_BLOCK = 128
+from jaxbellman.numerics.arrays import power_of_two_below
 
 
 def blocked_product(matrix: jax.Array, operand: jax.Array) -> jax.Array:
     """`matrix @ operand`, added up one block of columns at a time."""
-    n_blocks, rest = divmod(matrix.shape[-1], _BLOCK)
+    block = _block(matrix.shape[-1])
+    n_blocks, rest = divmod(matrix.shape[-1], block)
     if n_blocks < 2:
         return matrix @ operand
 
     def add_block(index: jax.Array, product: jax.Array) -> jax.Array:
-        start = rest + index * _BLOCK
-        columns = jax.lax.dynamic_slice_in_dim(matrix, start, _BLOCK, axis=-1)
-        rows = jax.lax.dynamic_slice_in_dim(operand, start, _BLOCK, axis=-2)
+        start = rest + index * block
+        columns = jax.lax.dynamic_slice_in_dim(matrix, start, block, axis=-1)
+        rows = jax.lax.dynamic_slice_in_dim(operand, start, block, axis=-2)
         # The barrier keeps XLA from folding the running sum into the product's own accumulator.
         return product + jax.lax.optimization_barrier(columns @ rows)
 
@@ -24,4 +25,9 @@ def blocked_product(matrix: jax.Array, operand: jax.Array) -> jax.Array:
 
 
 def blocked_roundings(length: int) -> int:
-    return length if length < 2 * _BLOCK else _BLOCK + length // _BLOCK + 1
+    block = _block(length)
+    return length if length < 2 * block else block + length // block + 1
+
+
+def _block(length: int) -> int:
+    return max(128, power_of_two_below(length**0.5))

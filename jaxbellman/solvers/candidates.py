@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxbellman.model.chains import ChainForm, EdgeForm, MatrixForm, SelectedForm
 from jaxbellman.model.structure import Structure
@@ -11,14 +11,15 @@ from jaxbellman.numerics import threads
 from jaxbellman.numerics.arrays import T, power_of_two_below
 from jaxbellman.solvers import ordering
 from jaxbellman.solvers.base import Solver
+from jaxbellman.solvers.direct import Direct, Factoriser
 from jaxbellman.solvers.doubling import Doubling
 from jaxbellman.solvers.elimination import Elimination
+from jaxbellman.solvers.flow import FlowSweeps
 from jaxbellman.solvers.hardware import Hardware
 from jaxbellman.solvers.lu import DenseLU
 from jaxbellman.solvers.schedule import make_schedule
 from jaxbellman.solvers.shared import BASIS_LENGTH, Shared
 from jaxbellman.solvers.sparse_lu import SparseLU
-from jaxbellman.solvers.direct import Direct, Factoriser
 from jaxbellman.solvers.sweeps import Sweeps
 
 _DOUBLINGS = 15  # enough for gamma = 0.999
@@ -32,15 +33,23 @@ class Candidate(NamedTuple):
     least_tile: int = 1  # the policies that it needs at once to be efficient
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
+class Shape(NamedTuple):
     """What the choice of a solver may depend on. The values of the gammas are not part of it."""
 
-    structure: Structure
-    hardware: Hardware
     n_policies: int
     n_gammas: int
     deterministic: bool
+    stops: bool = False  # the chain is cut short at some states
+    shared_source: bool = True  # every gamma has the same source
+    transposed: bool = False
+    repeats: int = 1  # how often each gamma comes in a row
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    structure: Structure
+    hardware: Hardware
+    shape: Shape
     memory: int  # bytes that the tiles in flight may take together
 
     @property
@@ -48,9 +57,26 @@ class Job:
         return self.structure.n_states
 
     @property
+    def n_policies(self) -> int:
+        return self.shape.n_policies
+
+    @property
+    def n_gammas(self) -> int:
+        return self.shape.n_gammas
+
+    @property
     def n_values(self) -> int:
         """For one policy."""
         return self.n_states * self.n_gammas
+
+    @property
+    def can_end(self) -> bool:
+        return self.structure.can_end or self.shape.stops
+
+    @property
+    def can_share(self) -> bool:
+        """Whether the gammas' sources are likely to be multiples of one, as cotangents are."""
+        return self.shape.repeats == 1 and (self.shape.shared_source or self.shape.transposed)
 
     def tile(self, floats: float, least: int = 1) -> int:
         """How many policies to solve at once, if each takes this many floats."""
@@ -76,46 +102,51 @@ class Job:
     def build_time(self, form: ChainForm) -> float:
         return (4 * form.work.built + 10 * form.work.stored) * self.hardware.stream
 
+    def _oriented(self, form: ChainForm) -> Any:
+        return form.transposed() if self.shape.transposed else form
+
     @functools.cached_property
-    def explicit_form(self) -> ChainForm:
-        return self.structure.explicit_form(self.deterministic)
+    def forms(self) -> list[ChainForm]:
+        mixed = self._oriented(self.structure.mixed_form())
+        return [form for form in (mixed, self.explicit_form, self.edge_form) if form]
+
+    @functools.cached_property
+    def explicit_form(self) -> Any:
+        return self._oriented(self.structure.explicit_form(self.shape.deterministic)) or self.edge_form
 
     @functools.cached_property
     def edge_form(self) -> EdgeForm | None:
-        return None if self.structure.graph is None else EdgeForm(self.structure.graph)
+        return self.structure.graph and self._oriented(EdgeForm(self.structure.graph))
 
     @functools.cached_property
     def order(self) -> ordering.Order | None:
         """Of an elimination, where there is one of a size worth planning."""
-        graph, most = self.structure.graph, self.hardware.most_paths + 20 * self.n_states
-        if graph is None:
-            return None
-        return self.remember("order", lambda: ordering.find_order(graph.adjacency(), most))
+        form, most = self.edge_form, self.hardware.most_paths + 20 * self.n_states
+        return form and self.remember("order", lambda: ordering.find_order(form.graph.adjacency(), most))
 
     def remember(self, name: Hashable, analyse: Callable[[], T]) -> T:
-        memo, key = self.structure.memo, (name, self.hardware)
+        memo, key = self.structure.memo, (name, self.hardware, self.shape.transposed)
         if key not in memo:
             memo[key] = analyse()
         return memo[key]
 
 
 def sweeps(job: Job, patience: int | None = None) -> Candidate:
-    speed = job.hardware
+    speed, lanes = job.hardware, 1 if job.can_share else job.n_gammas
+    kind = FlowSweeps if job.shape.transposed else Sweeps
 
     def with_form(form: ChainForm) -> Candidate:
         work = form.work
         least = 4 * speed.lanes if work.multiplied else speed.lanes if work.gathered else 1
-        floats = work.stored + speed.sweep_block * job.n_states
-        product = job.product_time(form, job.tile(floats, least))
+        floats = work.stored + speed.sweep_block * job.n_states * lanes
+        product = job.product_time(form, job.tile(floats, least), lanes)
         # Test often where a sweep costs much more than adding its term for every gamma.
         adding = 2 * job.n_values * speed.stream + 8 * speed.launch / job.tile(floats, least)
         block = min(speed.sweep_block, max(2, power_of_two_below(16 * adding / product)))
         time = product + adding / block + job.build_time(form) / 30
-        can_end = job.structure.can_end
-        return Candidate(lambda: Sweeps(form, block, can_end, patience), time, floats, least)
+        return Candidate(lambda: kind(form, block, job.can_end, patience), time, floats, least)
 
-    forms = [job.structure.mixed_form(), job.explicit_form, *filter(None, [job.edge_form])]
-    return min(map(with_form, forms), key=lambda candidate: candidate.time)
+    return min(map(with_form, job.forms), key=lambda candidate: candidate.time)
 
 
 class _Factors(NamedTuple):
@@ -129,16 +160,19 @@ class _Factors(NamedTuple):
 
 
 def _direct_or_shared(job: Job, factors: _Factors, form: ChainForm) -> Candidate:
-    return min(_direct(job, factors, form), _shared(job, factors, form), key=lambda way: way.time)
+    ways = (_direct, _shared) if job.can_share else (_direct,)
+    return min((way(job, factors, form) for way in ways), key=lambda candidate: candidate.time)
 
 
 def _direct(job: Job, factors: _Factors, form: ChainForm) -> Candidate:
-    at_once = job.gammas_at_once(factors.floats)
+    repeats = job.shape.repeats
+    at_once = min(job.gammas_at_once(factors.floats), job.n_gammas // repeats)
     floats = factors.floats * at_once + 2 * form.work.stored
     least = -(-factors.least_lanes // at_once)
     lanes = job.tile(floats, least) * at_once
-    time = job.n_gammas * (factors.factorise(lanes) + factors.solve(lanes)) + job.build_time(form)
-    return Candidate(lambda: Direct(factors.build(lanes), at_once), time, floats, least)
+    time = job.n_gammas * (factors.factorise(lanes) / repeats + factors.solve(lanes * repeats))
+    time += job.build_time(form)
+    return Candidate(lambda: Direct(factors.build(lanes), at_once, repeats), time, floats, least)
 
 
 def _shared(job: Job, factors: _Factors, form: ChainForm) -> Candidate:
@@ -224,7 +258,7 @@ def doubling(job: Job) -> Candidate:
         step = size * ((job.n_states + 2 * job.n_gammas) * speed.multiply + 4 * speed.stream)
         step += 6 * job.n_values * speed.stream + 100 * speed.stream * 20
     step += 5 * speed.launch / job.tile(floats)
-    return Candidate(lambda: Doubling(form), _DOUBLINGS * step, floats)
+    return Candidate(lambda: Doubling(form, job.can_end), _DOUBLINGS * step, floats)
 
 
 DIRECT: dict[str, Callable[[Job], Candidate | None]] = {

@@ -22,6 +22,7 @@ class Plan:
     """Solvers in the order in which they are tried, each on the members that are left."""
 
     solvers: tuple[Solver, ...]
+    transposed: bool = static()
     tile: int = static()  # policies at once
     tile_time: float = static()  # a rough figure, in nanoseconds
     tile_bytes: int = static()
@@ -45,6 +46,7 @@ def make_plan(job: Job, method: str) -> Plan:
     )
     return Plan(
         solvers=tuple(rung.build() for rung in ladder),
+        transposed=job.shape.transposed,
         tile=tile,
         tile_time=float(
             power_of_two_below(tile * (ladder[0].time + 3 * job.n_values * job.hardware.index))
@@ -86,7 +88,7 @@ def _mixes_fast(job: Job) -> bool:
         signal = np.random.default_rng(0).random(job.n_states)
         for _ in range(_FAST_MIXING // 2):
             signal = steps @ signal / degrees
-        return bool((signal.max() if job.structure.can_end else np.ptp(signal)) < 1e-4)
+        return bool((signal.max() if job.can_end else np.ptp(signal)) < 1e-4)
 
     return job.remember("mixes fast", walk)
 

@@ -48,12 +48,21 @@ class Factorising(Solver):
 class Direct(Factorising):
     factoriser: Factoriser
     gammas_at_once: int = static()
+    repeats: int = static(
+        default=1
+    )  # each gamma comes this many times in a row, with other sources
 
     def solve(self, chain: Any, gammas: Array, source: Values, goal: Goal) -> Proposal:
         def solve_group(gammas: Array, source: Values) -> Values:
-            return self.factoriser.solve(chain, jnp.broadcast_to(gammas, source.shape[1:]), source)
+            if self.repeats == 1:
+                return self.factoriser.solve(chain, gammas, source)
+            columns = source.reshape(*source.shape[:2], -1, self.repeats)
+            solved = self.factoriser.with_inverse(
+                chain, gammas[:, :: self.repeats], lambda inverse: jax.vmap(inverse, 3, 3)(columns)
+            )
+            return solved.reshape(source.shape)
 
-        values = by_gamma_groups(solve_group, gammas, source, self.gammas_at_once)
+        values = by_gamma_groups(solve_group, gammas, source, self.gammas_at_once * self.repeats)
         return Proposal(values, jnp.minimum(goal.steps_left, 1))
 
 
@@ -61,14 +70,14 @@ def by_gamma_groups(
     solve: Callable[[Array, Values], Values], gammas: Array, source: Values, group: int
 ) -> Values:
     """`solve(gammas, source)` for at most `group` gammas at a time, which bounds its memory."""
-    n_gammas = len(gammas)
+    n_gammas = gammas.shape[1]
     if n_gammas <= group:
         return solve(gammas, source)
 
     def solve_group(index: Array, values: Values) -> Values:
         start = jnp.minimum(index * group, n_gammas - group)  # the last group overlaps
         part = solve(
-            jax.lax.dynamic_slice_in_dim(gammas, start, group),
+            jax.lax.dynamic_slice_in_dim(gammas, start, group, axis=1),
             jax.lax.dynamic_slice_in_dim(source, start, group, axis=2),
         )
         return jax.lax.dynamic_update_slice_in_dim(values, part, start, axis=2)

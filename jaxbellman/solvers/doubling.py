@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxbellman.model.chains import ChainForm, ExplicitChain, Values
-from jaxbellman.numerics.arrays import pytree
+from jaxbellman.numerics.arrays import pytree, static
 from jaxbellman.solvers.base import Goal, Proposal, Solver
 
 _MOST_DOUBLINGS = 64
@@ -17,15 +17,19 @@ _MOST_DOUBLINGS = 64
 class Doubling(Solver):
     name = "doubling"
     form: ChainForm
+    can_end: bool = static()
 
     def solve(self, chain: ExplicitChain, gammas: Array, source: Values, goal: Goal) -> Proposal:
-        # What is left of the source after n terms is the residual, at most gamma^n times as large.
         negligible = goal.relative / goal.horizon
+        ones = jnp.ones((*source.shape[:2], 1))
 
         def unfinished(state: tuple[Any, Array, Values, Array]) -> Array:
-            _, powers, _, doublings = state
-            wanted = (powers > negligible) & (goal.steps_left > 0)
-            return wanted.any() & (doublings < _MOST_DOUBLINGS)
+            leap, powers, _, doublings = state
+            # After n terms the residual is gamma^n P^n source.
+            left = powers * leap.expect(ones).max(axis=0) if self.can_end else powers
+            return ((left > negligible) & (goal.steps_left > 0)).any() & (
+                doublings < _MOST_DOUBLINGS
+            )
 
         def double(state: tuple[Any, Array, Values, Array]) -> tuple[Any, Array, Values, Array]:
             leap, powers, values, doublings = state

@@ -16,6 +16,7 @@ from jaxbellman.model.chains import Values
 from jaxbellman.numerics.arrays import largest_magnitude, pytree
 from jaxbellman.solvers.base import Goal, Proposal
 from jaxbellman.solvers.direct import Factoriser, Factorising, Inverse
+from jaxbellman.solvers.sweeps import add_terms
 
 BASIS_LENGTH = 56
 _COMBINED_AT_ONCE = 8
@@ -46,29 +47,29 @@ class Shared(Factorising):
 
     def solve(self, chain: Any, gammas: Array, source: Values, goal: Goal) -> Proposal:
         wanted = goal.steps_left > 0
-        leader = jnp.argmax(jnp.where(wanted, gammas, -1), axis=1)
+        leader = jnp.argmax(jnp.where(wanted, gammas, -1), axis=1, keepdims=True)
         direction, multiples, parallel = common_direction(source, leader)
-        gaps = jnp.maximum(1 - gammas, 1e-12)
-        near = (gaps <= _WIDEST_GROUP * gaps[leader][:, None]) & (goal.round < _SHARED_ROUNDS)
-        group = wanted & ((near & parallel) | (jnp.arange(len(gammas)) == leader[:, None]))
-        lowest = jnp.where(group, gammas, 1).min(axis=1)
-        alone = lowest >= gammas[leader]
-        middle = jnp.maximum(1 - jnp.sqrt(gaps[leader] * (1 - lowest)), 0.1)
-        centre = jnp.where(alone, gammas[leader], middle)[:, None]
-        ratios = jnp.where(alone[:, None], 1, gammas / centre)
+        highest = jnp.take_along_axis(gammas, leader, axis=1)
+        gap = jnp.maximum(1 - highest, 1e-12)
+        near = (1 - gammas <= _WIDEST_GROUP * gap) & (goal.round < _SHARED_ROUNDS)
+        group = wanted & ((near & parallel) | (jnp.arange(gammas.shape[1]) == leader))
+        lowest = jnp.where(group, gammas, 1).min(axis=1, keepdims=True)
+        alone = lowest >= highest
+        centre = jnp.where(alone, highest, jnp.maximum(1 - jnp.sqrt(gap * (1 - lowest)), 0.1))
+        ratios = jnp.where(alone, 1, gammas / centre)
         multiples = jnp.where(group, multiples, 0)
 
         def solve_group(inverse: Inverse) -> Values:
             return _combine(_grow(inverse, direction, multiples, ratios, goal), ratios, multiples)
 
         values = self.factoriser.with_inverse(chain, centre, solve_group)
-        return Proposal(values, group.astype(jnp.int32), provisional=~(group & alone[:, None]))
+        return Proposal(values, group.astype(jnp.int32), provisional=~(group & alone))
 
 
 def common_direction(source: Values, leader: Array) -> tuple[Array, PerMember, Array]:
     """Each policy's leading source [S, B], scaled to 1; each gamma's multiple of it; and whether
     that multiple is nearly all of the gamma's source."""
-    leading = jnp.take_along_axis(source, leader[None, :, None], axis=2)[..., 0]
+    leading = jnp.take_along_axis(source, leader[None], axis=2)[..., 0]
     size = largest_magnitude(leading)
     direction = leading / jnp.where(size > 0, size, 1)
     squared = jnp.maximum((direction**2).sum(axis=0), 1)[:, None]
@@ -97,9 +98,11 @@ def _grow(
         pivot = ratios + shift * (diagonal[:, None] - above[:, None] * basis.pivot_ratio)
         weight = jnp.where(basis.running, basis.residual / pivot, 0)
         residual = jnp.where(basis.running, -shift * below[:, None] * weight, basis.residual)
-        error = jnp.abs(residual) * largest_magnitude(latest)[:, None] * goal.horizon
+        error = jnp.abs(residual) * goal.norm(latest)[:, None] * goal.horizon
         # The first step tells roughly how large the solution is.
-        size = jnp.minimum(jnp.abs(weight * diagonal[:, None]), jnp.abs(multiples) * goal.horizon)
+        size = jnp.minimum(
+            jnp.abs(weight * diagonal[:, None]) * first_size, source_size * goal.horizon
+        )
         allowed = jnp.where(
             basis.length, basis.allowed, jnp.maximum(goal.absolute, goal.relative * size / 2)
         )
@@ -120,6 +123,8 @@ def _grow(
 
     norm = jnp.sqrt(inner(direction, direction))
     first = direction * jnp.where(norm > 0, 1 / norm, 0)
+    first_size = goal.norm(first)[:, None]
+    source_size = jnp.abs(multiples) * norm[:, None] * first_size
     room = BASIS_LENGTH - 1
     start = _Basis(
         length=jnp.array(0),
@@ -162,10 +167,7 @@ def _combine(basis: _Basis, ratios: Array, multiples: Array) -> Values:
             jax.lax.dynamic_slice_in_dim(array, block * _COMBINED_AT_ONCE, _COMBINED_AT_ONCE)
             for array in (basis.vectors, weights)
         )
-        return sum(
-            (vector[..., None] * factor for vector, factor in zip(vectors, factors, strict=True)),
-            values,
-        )
+        return add_terms(values, factors, vectors[..., None])
 
     zeros = jnp.zeros((basis.vectors.shape[1], *ratios.shape))
     return jax.lax.fori_loop(0, basis.length // _COMBINED_AT_ONCE + 1, add_vectors, zeros)

@@ -62,16 +62,12 @@ class Sweeps(Solver):
     def sum_series(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Series:
         """`source` may be [S, B, 1], and then the gammas share every sweep."""
 
-        def sweep(term: Values, _: None) -> tuple[Values, Values]:
-            return (chain.expect(term),) * 2
-
         def add_block(state: tuple[Values, Values, _Progress]) -> tuple[Values, Values, _Progress]:
             values, term, progress = state
-            term, terms = jax.lax.scan(sweep, term, length=self.block)
-            weights = jnp.where(progress.running, progress.power, 0) * powers[:-1, None]
-            values = sum(
-                (weight * term for weight, term in zip(weights, terms, strict=True)), values
-            )
+            terms = self.next_terms(chain, term)
+            term = terms[-1]
+            weights = jnp.where(progress.running, progress.power, 0) * powers[:-1]
+            values = add_terms(values, weights, terms)
             added = progress.power * powers[:-1].sum(axis=0)
             advanced = progress._replace(
                 steps=progress.steps + self.block,
@@ -82,13 +78,13 @@ class Sweeps(Solver):
             )
             return values, term, self._assess(self._range(term), progress, advanced, goal)
 
-        powers = jnp.stack([gammas**k for k in range(self.block + 1)])
+        powers = self.powers(gammas)
         low, high = self._range(source)
         zeros = jnp.zeros_like(goal.absolute)
         fresh = _Progress(
             running=jnp.ones_like(zeros, bool),
             steps=jnp.zeros_like(goal.steps_left),
-            power=zeros + gammas,
+            power=gammas,
             low=zeros,
             high=zeros,
             sum_low=zeros + low,
@@ -143,11 +139,25 @@ class Sweeps(Solver):
         )
         # A member that has stopped keeps its figures, so that it does not depend on its neighbours.
         now = jax.tree.map(lambda new, old: jnp.where(before.running, new, old), now, before)
-        abandoned = jnp.array(False)
-        if self.patience is not None:
-            gained = jnp.log(before.truncation / truncation) / self.block
-            hopeless = jnp.log(truncation / allowed) > gained * (self.patience - now.steps)
-            # Episodic chains show no gain until the first episodes end, so wait a while.
-            wait = self.patience // 16 if self.can_end else 0
-            abandoned = (now.running & hopeless & (now.steps > wait)).any()
-        return now._replace(abandoned=abandoned)
+        slow = self.is_too_slow(before.truncation, truncation, allowed, now.steps)
+        return now._replace(abandoned=(now.running & slow).any())
+
+    def is_too_slow(self, before: Array, now: Array, allowed: Array, steps: Array) -> Array:
+        """Whether an error that fell this much in one block would outlast the patience."""
+        if self.patience is None:
+            return jnp.array(False)
+        gain = jnp.log(before / now) / self.block
+        # Episodic chains show no gain until the first episodes end, so wait a while.
+        wait = self.patience // 16 if self.can_end else 0
+        return (jnp.log(now / allowed) > gain * (self.patience - steps)) & (steps > wait)
+
+    def next_terms(self, chain: Chain, term: Values) -> Float[Array, "block S B G"]:
+        # A scan, since XLA would fuse unrolled gathers into each other and repeat them.
+        return jax.lax.scan(lambda term, _: (chain.expect(term),) * 2, term, length=self.block)[1]
+
+    def powers(self, gammas: Array) -> Float[Array, "block+1 B G"]:
+        return jnp.stack([gammas**k for k in range(self.block + 1)])
+
+
+def add_terms(values: Values, weights: Array, terms: Array) -> Values:
+    return sum((weight * term for weight, term in zip(weights, terms, strict=True)), values)

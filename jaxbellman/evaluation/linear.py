@@ -1,0 +1,93 @@
+"""Solve a batch of systems, eagerly or in a trace, with one implicit rule for all derivatives.
+
+From x = b + gamma P x, a change in anything gives dx = (db + d(gamma P) x) + gamma P dx: the same
+system with another source. Reverse mode solves its transpose. No solver is ever differentiated.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxbellman.evaluation import planning, tiles
+from jaxbellman.evaluation.eager import solve_eagerly
+from jaxbellman.evaluation.request import Batch, Context, Members
+from jaxbellman.evaluation.result import Status
+from jaxbellman.evaluation.traced import solve_traced
+from jaxbellman.model.chains import Values
+from jaxbellman.numerics import float64
+from jaxbellman.operators import backup
+
+_TANGENT_RTOL = 1e-8  # where the caller has given none
+
+
+def solve(context: Context, batch: Batch) -> Members:
+    if not float64.is_traced(context, batch):
+        return solve_eagerly(context, batch)
+    members = _solve_differentiably(context, batch)
+    return members._replace(returns=members.values @ context.model.initial)
+
+
+@jax.custom_jvp
+def _solve_differentiably(context: Context, batch: Batch) -> Members:
+    return solve_traced(context, batch)
+
+
+@_solve_differentiably.defjvp
+def _differentiate(primals: tuple[Context, Batch], tangents: Any) -> tuple[Members, Members]:
+    context, batch = primals
+    members = _solve_differentiably(context, batch)
+    _, forcing = jax.jvp(lambda *problem: _backup(*problem, members.values), primals, tangents)
+
+    def operator(values: Array) -> Array:
+        return values - _backup(
+            context, batch._replace(sources=jnp.zeros_like(values[:, :1])), values
+        )
+
+    def solve_for(sources: Array, transposed: bool) -> Array:
+        rtol = context.tolerance[0]
+        relative = context.with_tolerance(jnp.where(rtol > 0, rtol, _TANGENT_RTOL))
+        problem = (
+            relative.with_options(transposed=transposed),
+            batch._replace(sources=sources, starts=None),
+        )
+        solved = solve_traced(*jax.lax.stop_gradient(problem))
+        # A member with wrong input is marked by the caller; here it may only be left out.
+        failed = (solved.status == Status.STEP_LIMIT) | (solved.status == Status.PRECISION_LIMIT)
+        skipped = (solved.status >= Status.INVALID_MODEL)[..., None]
+        return (
+            jnp.where(skipped, 0, solved.values)
+            * jnp.where(failed & context.options.throw, jnp.nan, 1)[..., None]
+        )
+
+    transposed = context.options.transposed
+    change = jax.lax.custom_linear_solve(
+        operator,
+        forcing,
+        solve=lambda _, sources: solve_for(sources, transposed),
+        transpose_solve=lambda _, sources: solve_for(sources, not transposed),
+    )
+    return members, jax.tree.map(jnp.zeros_like, members)._replace(values=change)
+
+
+def _backup(context: Context, batch: Batch, values: Float[Array, "B G S"]) -> Float[Array, "B G S"]:
+    """source + gamma P_pi values, tile by tile."""
+    model, transposed = context.model, context.options.transposed
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def for_tile(tile: Batch) -> Values:
+        system, _ = tiles.read_system(model, tile, transposed)
+        chain = context.structure.mixed_form().build(model, system.policy)
+        values = tiles.as_values(tile.starts)  # pyright: ignore[reportArgumentType]
+        moved = (
+            jax.linear_transpose(chain.expect, values)(values)[0]
+            if transposed
+            else chain.expect(values)
+        )
+        return backup(system.source, system.gammas, moved)
+
+    tiled = tiles.to_tiles(
+        batch._replace(starts=values), planning.tile_for_products(context, batch)
+    )
+    return tiles.from_tiles(tiles.map_tiles(for_tile, tiled), len(values))

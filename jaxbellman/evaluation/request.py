@@ -1,0 +1,67 @@
+"""A flat batch of linear systems x = source + gamma P_pi x, as the layers below `evaluate` see it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from jaxtyping import Bool, Float, Int
+
+from jaxbellman.model.structure import Structure
+from jaxbellman.model.tables import Tables
+from jaxbellman.numerics.arrays import AnyArray, namespace, pytree, static
+from jaxbellman.solvers.candidates import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    method: str
+    device: Any
+    throw: bool = True
+    keep_on_device: bool = False  # values are to stay on a GPU
+    transposed: bool = False  # solve x = source + gamma P_pi^T x instead
+    repeats: int = 1  # how often each gamma comes in a row
+    near_one: bool = False  # some gamma may be so near 1 that episode lengths are needed
+
+
+@pytree
+class Context:
+    """What all systems of a batch have in common."""
+
+    model: Tables
+    tolerance: Float[AnyArray, "3"]  # rtol, atol and max_steps: one array is quicker to pass
+    structure: Structure = static()
+    options: Options = static()
+
+    def with_options(self, **changes: Any) -> "Context":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+
+    def with_tolerance(self, rtol: Any, atol: Any = 0.0) -> "Context":
+        xp = namespace(self.tolerance, rtol, atol)
+        return dataclasses.replace(self, tolerance=xp.stack([rtol, atol, self.tolerance[2]]))
+
+
+class Batch(NamedTuple):
+    policies: AnyArray  # [B, S, A] or [B, S]
+    gammas: Float[AnyArray, "B G"]  # NaN for a member that is to be left out
+    sources: Float[AnyArray, "B #G S"] | None = None  # r_pi by default
+    starts: Float[AnyArray, "B G S"] | None = None
+    acts: Bool[AnyArray, "B S"] | None = None  # elsewhere the episode ends
+    horizons: Float[AnyArray, "B"] | None = None  # bounds on the expected length of an episode
+
+    def shape(self, options: Options) -> Shape:
+        return Shape(
+            *self.gammas.shape,
+            deterministic=self.policies.ndim == 2,
+            stops=self.acts is not None,
+            shared_source=self.sources is None or self.sources.shape[1] == 1,
+            transposed=options.transposed,
+            repeats=options.repeats,
+        )
+
+
+class Members(NamedTuple):
+    values: Float[AnyArray, "B G S"]
+    returns: Float[AnyArray, "B G"]
+    error: Float[AnyArray, "B G"]
+    scale: Float[AnyArray, "B G"]
+    status: Int[AnyArray, "B G"]
+    steps: Int[AnyArray, "B G"]
