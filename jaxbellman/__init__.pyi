@@ -1,5 +1,16 @@
 from . import policies as policies
 from . import problems as problems
+from .analysis.average import AverageReward as AverageReward
+from .analysis.average import average_reward as average_reward
+from .analysis.control import Optimum as Optimum
+from .analysis.control import optimize as optimize
+from .analysis.ranking import crossings as crossings
+from .analysis.ranking import rank as rank
+from .analysis.sampling import monte_carlo as monte_carlo
+from .analysis.sampling import td0 as td0
+from .analysis.variance import return_variance as return_variance
+from .analysis.visits import occupancy as occupancy
+from .analysis.visits import successor_features as successor_features
 from .errors import ConvergenceError as ConvergenceError
 from .errors import InvalidInputError as InvalidInputError
 from .evaluation.evaluate import evaluate as evaluate

@@ -12,7 +12,7 @@ from jaxbellman.solvers.sweeps import Series
 
 PerMember = Float[Array, "B G"]
 
-_SLACK = 1 + 2.0**-16  # covers second-order terms and the rounding of the bound itself
+SLACK = 1 + 2.0**-16  # covers second-order terms and the rounding of the bound itself
 _UNDERFLOW = float(np.finfo(np.float64).tiny) / UNIT_ROUNDOFF  # XLA flushes what is smaller to 0
 _INPUT_ROUNDINGS = 8  # lets gamma and each row's sum be off in their last bits
 
@@ -53,7 +53,7 @@ def to_float32(error: Array, size: Array) -> Array:
     """The bound for values of this size once they, and it, are rounded to float32."""
     info = np.finfo(np.float32)
     rounding = jnp.where(size > 0, size * 2.0**-24 + 2 * float(info.tiny), 0)
-    return jnp.where(size <= float(info.max), (error + rounding) * _SLACK, jnp.inf)
+    return jnp.where(size <= float(info.max), (error + rounding) * SLACK, jnp.inf)
 
 
 def _rounding(count: int | Array, size: Array) -> Array:
@@ -61,5 +61,5 @@ def _rounding(count: int | Array, size: Array) -> Array:
 
 
 def _bound(error: Array, floor: Array, size: Array, source_size: Array) -> Bound:
-    error = jnp.where(jnp.isnan(error), jnp.inf, error * _SLACK)
+    error = jnp.where(jnp.isnan(error), jnp.inf, error * SLACK)
     return Bound(error, floor, jnp.maximum(size, source_size))

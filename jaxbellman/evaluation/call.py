@@ -1,8 +1,9 @@
 """What public functions share: check the call, run it eagerly or under tracing, report failure."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +27,17 @@ _MOST_STEPS = 2**31 - 1
 Compute = Callable[..., Members]  # from a context, a batch and any extra arrays
 
 
-class Settings(NamedTuple):
-    """The options of `evaluate`, which functions built on it take too."""
+class Keywords(TypedDict, total=False):
+    """The options of `evaluate` that the functions built on it take too."""
 
+    method: str
+    rtol: float
+    atol: float
+    max_steps: int | None
+    throw: bool
+
+
+class Settings(NamedTuple):
     method: str = "auto"
     rtol: Any = 1e-8
     atol: Any = 0.0
@@ -69,6 +78,7 @@ def run(
     starts: Any = None,
     label: str | None = None,
     width: int = 1,
+    transposed: bool = False,
     **static: Any,
 ) -> Evaluation:
     """`compute` for every policy at every gamma. Each member has `width` vectors of values."""
@@ -76,11 +86,16 @@ def run(
     gamma = inputs.gammas(gamma)
     shape = (*policy_shape, *gamma.shape)
     tolerance, options = settings.tolerance(), settings.options(mdp, gamma, policy)
+    if transposed:
+        options = dataclasses.replace(options, transposed=True)
     if starts is not None:
         starts = inputs.values(mdp, "initial_values", starts, shape)
     if 0 in shape:
         return _package(
-            Members(np.zeros((0, 0, mdp.n_states)), *np.zeros((5, 0, 0))), shape, options.method
+            Members(np.zeros((0, 0, mdp.n_states)), *np.zeros((6, 0, 0))),
+            shape,
+            gamma,
+            options.method,
         )
     memory.require(
         8 * math.prod(shape) * (mdp.n_states * width + 10),
@@ -102,7 +117,7 @@ def run(
         method = label or planning.for_slabs(context, batch).plan.method
     status = np.asarray(members.status)
     if not status.any():
-        return _package(members, shape, method)
+        return _package(members, shape, gamma, method)
     if (invalid := (status == Status.INVALID_POLICY).any(axis=1)).any():
         member = int(invalid.argmax())
         checks.check_policy(
@@ -110,7 +125,7 @@ def run(
         )
     if (status >= Status.INVALID_MODEL).any():
         raise InvalidInputError(f"the input is not valid: {Status(int(status.max())).name}")
-    result = _package(members, shape, method)
+    result = _package(members, shape, gamma, method)
     if options.throw:
         raise ConvergenceError(explain(members, shape, gamma, tolerance[2]), result)
     return result
@@ -165,7 +180,7 @@ def _run_traced(
     )
     members = mark_failures(members._replace(status=status), options.throw, narrow)
     method = label or planning.for_tiles(context, batch).method
-    return _reshape(members, (*inputs.batch_shape(policy), *gamma.shape), method)
+    return _reshape(members, (*inputs.batch_shape(policy), *gamma.shape), gamma, method)
 
 
 def mark_failures(members: Members, throw: bool, narrow: bool) -> Members:
@@ -186,24 +201,33 @@ def mark_failures(members: Members, throw: bool, narrow: bool) -> Members:
     )
 
 
-def _reshape(members: Members, shape: tuple[int, ...], method: str) -> Evaluation:
-    values, returns, error, _, status, steps = (
+def _reshape(members: Members, shape: tuple[int, ...], gamma: AnyArray, method: str) -> Evaluation:
+    values, returns, error, _, _, status, steps = (
         part.reshape((*shape, *part.shape[2:])) for part in members
     )
     converged = (members.status == 0).reshape(shape)
     return Evaluation(
-        values, returns, error, converged, status.astype(np.int32), steps.astype(np.int32), method
+        values,
+        returns,
+        error,
+        converged,
+        status.astype(np.int32),
+        steps.astype(np.int32),
+        method,
+        gamma.ndim,
     )
 
 
-def _package(members: Members, shape: tuple[int, ...], method: str) -> Evaluation:
+def _package(members: Members, shape: tuple[int, ...], gamma: AnyArray, method: str) -> Evaluation:
     if float64.enabled():
-        return jax.device_put(_reshape(members, shape, method))
-    return _reshape(Members(*map(np.asarray, members)), shape, method)
+        return jax.device_put(_reshape(members, shape, gamma, method))
+    return _reshape(Members(*map(np.asarray, members)), shape, gamma, method)
 
 
 def explain(members: Members, shape: tuple[int, ...], gamma: np.ndarray, max_steps: int) -> str:
-    error, scale, status = (np.asarray(part).reshape(shape) for part in members[2:5])
+    error, scale, status = (
+        np.asarray(part).reshape(shape) for part in (members.error, members.scale, members.status)
+    )
     missed = status != Status.CONVERGED
     index = arguments.first(missed)
     lines = [

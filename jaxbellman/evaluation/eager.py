@@ -32,7 +32,7 @@ def solve_eagerly(context: Context, batch: Batch) -> Members:
         batch = jax.tree.map(np.asarray, batch)
     shape = (*batch.gammas.shape, model.n_states)
     values = _DeviceResult(shape, options.device) if options.keep_on_device else _HostResult(shape)
-    summary = np.empty((5, *batch.gammas.shape))
+    summary = np.empty((6, *batch.gammas.shape))
 
     def solve_slab(first: int) -> None:
         with jax.enable_x64(True):

@@ -41,7 +41,7 @@ def _solve(context: Context, batch: Batch, *, horizon: int) -> Members:
         )
         met = (error <= atol + rtol * scale) & jnp.isfinite(error)
         status = jnp.where(fault, fault, jnp.where(met, Status.CONVERGED, Status.PRECISION_LIMIT))
-        return values, jnp.stack([error, scale, status, steps], axis=-1)
+        return values, jnp.stack([error, scale, system.horizon, status, steps], axis=-1)
 
     size = len(batch.gammas)
     limited = batch._replace(horizons=jnp.full(size, float(horizon)))

@@ -17,6 +17,7 @@ from jaxbellman.evaluation.result import Status
 from jaxbellman.evaluation.traced import solve_traced
 from jaxbellman.model.chains import Values
 from jaxbellman.numerics import float64
+from jaxbellman.numerics.arrays import constant
 from jaxbellman.operators import backup
 
 _TANGENT_RTOL = 1e-8  # where the caller has given none
@@ -25,23 +26,30 @@ _TANGENT_RTOL = 1e-8  # where the caller has given none
 def solve(context: Context, batch: Batch) -> Members:
     if not float64.is_traced(context, batch):
         return solve_eagerly(context, batch)
-    members = _solve_differentiably(context, batch)
-    return members._replace(returns=members.values @ context.model.initial)
+    return attach_derivative(context, batch, solve_traced(*constant((context, batch))))
+
+
+def attach_derivative(context: Context, batch: Batch, members: Members) -> Members:
+    """The same members, known to JAX as the solution of this batch."""
+    values = _solution(context, batch, constant(members.values))
+    return constant(members)._replace(values=values, returns=values @ context.model.initial)
 
 
 @jax.custom_jvp
-def _solve_differentiably(context: Context, batch: Batch) -> Members:
-    return solve_traced(context, batch)
+def _solution(context: Context, batch: Batch, values: Array) -> Array:
+    return values
 
 
-@_solve_differentiably.defjvp
-def _differentiate(primals: tuple[Context, Batch], tangents: Any) -> tuple[Members, Members]:
-    context, batch = primals
-    members = _solve_differentiably(context, batch)
-    _, forcing = jax.jvp(lambda *problem: _backup(*problem, members.values), primals, tangents)
+@_solution.defjvp
+def _differentiate(primals: tuple[Context, Batch, Array], tangents: Any) -> tuple[Array, Array]:
+    context, batch, _ = primals
+    solution = _solution(*primals)
+    _, forcing = jax.jvp(
+        lambda *problem: backup_batch(*problem, solution), primals[:2], tangents[:2]
+    )
 
     def operator(values: Array) -> Array:
-        return values - _backup(
+        return values - backup_batch(
             context, batch._replace(sources=jnp.zeros_like(values[:, :1])), values
         )
 
@@ -52,12 +60,12 @@ def _differentiate(primals: tuple[Context, Batch], tangents: Any) -> tuple[Membe
             relative.with_options(transposed=transposed),
             batch._replace(sources=sources, starts=None),
         )
-        solved = solve_traced(*jax.lax.stop_gradient(problem))
-        # A member with wrong input is marked by the caller; here it may only be left out.
+        solved = solve_traced(*constant(problem))
+        # A member that is left out gives 0, unless the caller has marked it with NaN.
         failed = (solved.status == Status.STEP_LIMIT) | (solved.status == Status.PRECISION_LIMIT)
         skipped = (solved.status >= Status.INVALID_MODEL)[..., None]
         return (
-            jnp.where(skipped, 0, solved.values)
+            jnp.where(skipped, 0 * sources, solved.values)
             * jnp.where(failed & context.options.throw, jnp.nan, 1)[..., None]
         )
 
@@ -68,10 +76,12 @@ def _differentiate(primals: tuple[Context, Batch], tangents: Any) -> tuple[Membe
         solve=lambda _, sources: solve_for(sources, transposed),
         transpose_solve=lambda _, sources: solve_for(sources, not transposed),
     )
-    return members, jax.tree.map(jnp.zeros_like, members)._replace(values=change)
+    return solution, change
 
 
-def _backup(context: Context, batch: Batch, values: Float[Array, "B G S"]) -> Float[Array, "B G S"]:
+def backup_batch(
+    context: Context, batch: Batch, values: Float[Array, "B G S"]
+) -> Float[Array, "B G S"]:
     """source + gamma P_pi values, tile by tile."""
     model, transposed = context.model, context.options.transposed
 

@@ -63,5 +63,6 @@ class Members(NamedTuple):
     returns: Float[AnyArray, "B G"]
     error: Float[AnyArray, "B G"]
     scale: Float[AnyArray, "B G"]
+    horizon: Float[AnyArray, "B G"]  # the bound on the discounted length of an episode
     status: Int[AnyArray, "B G"]
     steps: Int[AnyArray, "B G"]

@@ -29,3 +29,4 @@ class Evaluation:
     status: Int[AnyArray, "*B_G"]  # a Status
     steps: Int[AnyArray, "*B_G"]  # sweeps, plus one for each direct solve
     method: str = static()
+    gamma_ndim: int = static()  # how many of the batch axes are those of gamma

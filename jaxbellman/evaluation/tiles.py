@@ -15,10 +15,11 @@ from jaxbellman.evaluation.result import Status
 from jaxbellman.model.chains import Values
 from jaxbellman.model.policy import is_valid, read_policy
 from jaxbellman.model.tables import Tables
+from jaxbellman.numerics import float64
 from jaxbellman.numerics.arrays import AnyArray, largest_magnitude, namespace, total_magnitude
 from jaxbellman.solvers.choice import Plan
 
-Summary = Float[Array, "B G 5"]  # the fields of `Members` after the values
+Summary = Float[Array, "B G 6"]  # the fields of `Members` after the values
 
 
 def solve_batch(
@@ -40,7 +41,14 @@ def solve_tiles(
         (values, bound, steps), status = certify.solve(system, plan.solvers, limits, start)
         chex.assert_shape(values, (model.n_states, *fault.shape))
         returns = jnp.tensordot(model.initial, values, 1)
-        summary = [returns, bound.error, bound.scale, jnp.where(fault, fault, status), steps]
+        summary = [
+            returns,
+            bound.error,
+            bound.scale,
+            system.horizon,
+            jnp.where(fault, fault, status),
+            steps,
+        ]
         return values, jnp.stack(summary, axis=-1)
 
     values, summary = map_tiles(solve_tile, tiles)
@@ -74,6 +82,19 @@ def read_system(model: Tables, tile: Batch, transposed: bool) -> tuple[System, A
     wanted = (fault == 0) & jnp.isfinite(horizon)
     size = jnp.broadcast_to(source_size, gammas.shape)
     return System(model, policy, gammas, source, size, horizon, wanted, norm), fault
+
+
+def policy_rewards(
+    model: Tables, policies: AnyArray, magnitudes: bool = False
+) -> Float[AnyArray, "B S"]:
+    """r_pi, or the expected absolute rewards."""
+    return float64.call(
+        _average, model, policies, model.magnitudes if magnitudes else model.rewards
+    )
+
+
+def _average(model: Tables, policies: Array, per_pair: Array) -> Array:
+    return jax.vmap(lambda raw: read_policy(model, raw)[0].average(per_pair))(policies)
 
 
 def as_values(tiled: Float[Array, "G S B"]) -> Values:

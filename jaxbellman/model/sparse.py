@@ -21,7 +21,7 @@ class SparseStorage:
     rows: SparseRows  # pairs by states, without the outcomes that end the episode
     n_actions: int = static()
 
-    def expect(self, values: AnyArray) -> AnyArray:
+    def expect(self, values: AnyArray, careful: bool = False) -> AnyArray:
         return (self.rows @ values).reshape(-1, self.n_actions, *values.shape[1:])
 
     def expect_under(self, policy: AnyArray, values: AnyArray, careful: bool) -> AnyArray:

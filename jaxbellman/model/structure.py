@@ -25,7 +25,7 @@ class Storage(Protocol):
         """Of each outcome, normalised."""
         ...
 
-    def expect(self, values: AnyArray) -> AnyArray:
+    def expect(self, values: AnyArray, careful: bool = False) -> AnyArray:
         """Expected next values [S, A, ...], from values [S, ...]."""
         ...
 

@@ -112,7 +112,9 @@ class Job:
 
     @functools.cached_property
     def explicit_form(self) -> Any:
-        return self._oriented(self.structure.explicit_form(self.shape.deterministic)) or self.edge_form
+        return (
+            self._oriented(self.structure.explicit_form(self.shape.deterministic)) or self.edge_form
+        )
 
     @functools.cached_property
     def edge_form(self) -> EdgeForm | None:
@@ -122,7 +124,9 @@ class Job:
     def order(self) -> ordering.Order | None:
         """Of an elimination, where there is one of a size worth planning."""
         form, most = self.edge_form, self.hardware.most_paths + 20 * self.n_states
-        return form and self.remember("order", lambda: ordering.find_order(form.graph.adjacency(), most))
+        return form and self.remember(
+            "order", lambda: ordering.find_order(form.graph.adjacency(), most)
+        )
 
     def remember(self, name: Hashable, analyse: Callable[[], T]) -> T:
         memo, key = self.structure.memo, (name, self.hardware, self.shape.transposed)

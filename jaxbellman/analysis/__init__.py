@@ -1,0 +1,1 @@
+"""What follows from v. Each function reuses the evaluator's solvers, bound and derivative rule."""

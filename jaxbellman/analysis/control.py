@@ -1,0 +1,224 @@
+"""Optimal policies, by policy iteration for all gammas side by side."""
+
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxbellman import inputs
+from jaxbellman.analysis import undiscounted
+from jaxbellman.errors import ConvergenceError, InvalidInputError
+from jaxbellman.evaluation import bound, call, certify, linear
+from jaxbellman.evaluation.call import Keywords, Settings
+from jaxbellman.evaluation.request import Batch, Context, Members
+from jaxbellman.evaluation.result import Status
+from jaxbellman.model import arguments
+from jaxbellman.model.mdp import MDP
+from jaxbellman.model.tables import Tables
+from jaxbellman.numerics import float64, memory
+from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, AnyArray, constant, largest_magnitude, pytree
+from jaxbellman.operators import backup
+
+_MOST_IMPROVEMENTS = 10_000
+_LOOKAHEAD = 8  # optimal backups before each improvement: they cost less than the solves they save
+
+
+@pytree
+class Optimum:
+    policy: Int[AnyArray, "*G S"]  # [*G, horizon, S] for a finite horizon, by time step
+    values: Float[AnyArray, "*G S"]
+    expected_return: Float[AnyArray, "*G"]
+    error_bound: Float[AnyArray, "*G"]  # from both the optimal values and those of `policy`
+    converged: Bool[AnyArray, "*G"]
+    status: Int[AnyArray, "*G"]
+    steps: Int[AnyArray, "*G"]  # policies evaluated, or time steps
+
+
+def optimize(
+    mdp: MDP, gamma: Any, *, horizon: int | None = None, **options: Unpack[Keywords]
+) -> Optimum:
+    """An optimal deterministic policy for each gamma, with its values and a bound."""
+    settings, gamma = Settings(**options), inputs.gammas(gamma)
+    structure, traced = inputs.model(mdp), float64.is_traced(mdp, gamma)
+    if horizon is not None:
+        horizon = arguments.count("horizon", horizon, least=0)
+        memory.require(
+            8 * gamma.size * horizon * mdp.n_states,
+            "A policy for each time step",
+            "Use fewer gammas.",
+        )
+    episodic = horizon is None and isinstance(gamma, np.ndarray) and (gamma == 1).any()
+    if episodic and traced:
+        raise InvalidInputError("optimize at gamma = 1 analyses the model, so it cannot be traced")
+
+    result = float64.call(
+        _optimize,
+        mdp.operand,
+        settings.tolerance(),
+        np.where(gamma == 1, undiscounted.FIRST_GAMMA, gamma) if episodic else gamma,
+        structure=structure,
+        options=settings.options(mdp, np.zeros(0)),
+        horizon=horizon,
+        traced=traced,
+        narrow=traced and not float64.enabled(),
+    )
+    if episodic:
+        result = undiscounted.replace_where(gamma == 1, result, mdp, settings)
+    if settings.throw and not traced and not np.all(result.converged):
+        missed = ~np.asarray(result.converged)
+        raise ConvergenceError(
+            f"The optimum could not be certified at {missed.sum():,} of {missed.size:,} gammas, first at "
+            f"{gamma[missed][0]}; the largest bound is {np.max(result.error_bound):.1e}. throw=False, or "
+            "this error's .result, gives the best policies found.",
+            result,
+        )
+    return result
+
+
+def _optimize(
+    operand: Any,
+    tolerance: Any,
+    gamma: Array,
+    *,
+    structure: Any,
+    options: Any,
+    horizon: int | None,
+    traced: bool,
+    narrow: bool,
+) -> Optimum:
+    context, gammas = (
+        call.make_context(operand, tolerance, structure, options),
+        gamma.astype(float).ravel(),
+    )
+    if horizon is None:
+        policy, members = _iterate_policies(context, gammas)
+    else:
+        policy, members = _induct_backward(context, gammas, horizon)
+    rtol, atol, _ = context.tolerance
+    met = (members.error <= atol + rtol * members.scale) & jnp.isfinite(members.error)
+    missed = jnp.where(
+        members.status == Status.STEP_LIMIT, Status.STEP_LIMIT, Status.PRECISION_LIMIT
+    )
+    status = jnp.where(
+        members.status >= Status.INVALID_MODEL, members.status, jnp.where(met, 0, missed)
+    )
+    members = call.mark_failures(members._replace(status=status), traced and options.throw, narrow)
+    values, returns, error, _, _, status, steps = (part[:, 0] for part in members)
+    flat = Optimum(
+        policy,
+        values,
+        returns,
+        error,
+        status == 0,
+        status.astype(jnp.int32),
+        steps.astype(jnp.int32),
+    )
+    return jax.tree.map(lambda array: array.reshape((*gamma.shape, *array.shape[1:])), flat)
+
+
+def _q(
+    model: Tables, gammas: Array, values: Float[Array, "S G"], careful: bool = False
+) -> Float[Array, "S A G"]:
+    q = backup(model.rewards[..., None], gammas, model.storage.expect(values, careful))
+    return jnp.where((model.available | ~model.live[:, None])[..., None], q, -jnp.inf)
+
+
+def _rounding(model: Tables) -> float:
+    return (certify.input_roundings(model) + model.storage.roundings(careful=True)) * UNIT_ROUNDOFF
+
+
+def _slack(model: Tables, values: Float[Array, "S G"]) -> Float[Array, "S A G"]:
+    """How far each computed q may be from the true one. A large penalty spoils only its own."""
+    return _rounding(model) * (model.magnitudes[..., None] + 2 * largest_magnitude(values))
+
+
+class _Search(NamedTuple):
+    policy: Int[Array, "G S"]
+    members: Members  # of that policy, with the bound on the distance from the optimum
+    proposed: Int[Array, "G S"]
+    running: Bool[Array, "G"]
+    round: Array
+
+
+def _iterate_policies(context: Context, gammas: Array) -> tuple[Array, Members]:
+    fixed, fixed_gammas = constant((context, gammas))
+    model, (rtol, atol, _) = fixed.model, fixed.tolerance
+    tight = fixed.with_tolerance(rtol / 64, atol / 64)
+
+    def improve(values: Array, policy: Array) -> Array:
+        values = jax.lax.fori_loop(
+            0, _LOOKAHEAD, lambda _, v: _q(model, fixed_gammas, v).max(axis=1), values
+        )
+        q = _q(model, fixed_gammas, values)
+        current = jnp.take_along_axis(q, policy.T[:, None], axis=1)[:, 0]
+        # Only a gain beyond rounding changes an action, so ties cannot cycle.
+        better = q.max(axis=1) > current + 4 * UNIT_ROUNDOFF * jnp.abs(values)
+        return jnp.where(better, q.argmax(axis=1), policy.T).T.astype(jnp.int32)
+
+    def step(search: _Search) -> _Search:
+        found = linear.solve(
+            tight, Batch(search.proposed, jnp.where(search.running, fixed_gammas, jnp.nan)[:, None])
+        )
+        values = found.values[:, 0].T
+        # No policy gains more than this in a step, so none gains more than this over 1 - gamma.
+        gains = (
+            _q(model, fixed_gammas, values, careful=True) + _slack(model, values) - values[:, None]
+        )
+        headroom = jnp.maximum(gains.max(axis=(0, 1)), 0) / (1 - fixed_gammas) * bound.SLACK
+        found = found._replace(
+            error=jnp.maximum(found.error, headroom[:, None]), steps=search.members.steps + 1
+        )
+        proposed = improve(values, search.proposed)
+        rose = (search.round == 0) | ((found.values - search.members.values).sum(axis=(1, 2)) > 0)
+        unmet = (found.error > atol + rtol * found.scale)[:, 0] & (
+            found.status[:, 0] < Status.INVALID_MODEL
+        )
+        running = search.running & unmet & rose & (proposed != search.proposed).any(axis=1)
+        policy, members = jax.tree.map(
+            lambda new, old: jnp.where(search.running.reshape(-1, *[1] * (new.ndim - 1)), new, old),
+            (search.proposed, found),
+            (search.policy, search.members),
+        )
+        return _Search(policy, members, proposed, running, search.round + 1)
+
+    zeros = jnp.zeros((model.n_states, len(gammas)))
+    first = improve(zeros, jnp.broadcast_to(model.available.argmax(axis=1), zeros.T.shape))
+    nothing = Members(zeros.T[:, None], *[jnp.zeros((len(gammas), 1))] * 6)
+    start = _Search(first, nothing, first, jnp.ones(len(gammas), bool), jnp.array(0))
+    end = jax.lax.while_loop(
+        lambda search: search.running.any() & (search.round < _MOST_IMPROVEMENTS), step, start
+    )
+    # The optimum changes with the model as the values of the optimal policy do.
+    return end.policy, linear.attach_derivative(
+        context, Batch(end.policy, gammas[:, None]), end.members
+    )
+
+
+def _induct_backward(context: Context, gammas: Array, horizon: int) -> tuple[Array, Members]:
+    model = context.model
+
+    def one_step_earlier(later: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        values, error = later
+        q = _q(model, gammas, values, careful=True)
+        actions = q.argmax(axis=1)
+        best = jnp.take_along_axis(q, actions[:, None], axis=1)[:, 0]
+        rounding = constant((q + _slack(model, values) - best[:, None]).max(axis=(0, 1)))
+        return (best, (constant(gammas) * error + rounding) * (1 + 1e-15)), actions.T.astype(
+            jnp.int32
+        )
+
+    zeros = jnp.zeros((model.n_states, len(gammas)))
+    (values, error), policy = jax.lax.scan(
+        one_step_earlier, (zeros, zeros[0]), length=horizon, reverse=True
+    )
+    scale = constant(largest_magnitude(values))
+    status = jnp.select(
+        [~model.valid, ~((gammas >= 0) & (gammas <= 1))],
+        [Status.INVALID_MODEL, Status.INVALID_GAMMA],
+        0,
+    )
+    steps = jnp.full_like(scale, horizon)
+    members = Members(values.T, model.initial @ values, 2 * error, scale, steps, status, steps)
+    return policy.swapaxes(0, 1), jax.tree.map(lambda part: part[:, None], members)

@@ -1,0 +1,226 @@
+"""Sampled estimates to set beside the exact values: Monte Carlo and TD(0)."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxbellman import inputs
+from jaxbellman.errors import ConvergenceError, InvalidInputError
+from jaxbellman.model import arguments
+from jaxbellman.model.mdp import MDP, tables_of
+from jaxbellman.model.policy import is_valid, read_policy
+from jaxbellman.model.structure import Structure
+from jaxbellman.numerics import float64, memory
+from jaxbellman.numerics.arrays import AnyArray, pytree
+from jaxbellman.operators import backup
+
+_NEGLIGIBLE_WEIGHT = 1e-6
+_MEMBERS_AT_ONCE = 1 << 20
+
+
+@pytree
+class MonteCarlo:
+    values: Float[AnyArray, "*B_G S"]
+    standard_error: Float[AnyArray, "*B_G S"]
+    variance: Float[AnyArray, "*B_G S"]  # of one episode's return
+    expected_return: Float[AnyArray, "*B_G"]
+
+
+@pytree
+class TemporalDifference:
+    values: Float[AnyArray, "*B_G S"]
+    expected_return: Float[AnyArray, "*B_G"]
+
+
+class _Step(NamedTuple):
+    next_state: Array
+    reward: Array
+    ended: Array
+
+
+Sampler = Callable[[Array, Array], _Step]  # from a key and states
+
+
+def monte_carlo(
+    mdp: MDP,
+    policy: Any,
+    gamma: Any,
+    key: Any,
+    *,
+    n_episodes: int = 1000,
+    max_steps: int = 1_000_000,
+) -> MonteCarlo:
+    """The mean return of `n_episodes` episodes from each state. All gammas share the episodes.
+
+    An episode is followed until it ends or gamma^t is below 1e-6. One that needs more than
+    `max_steps` raises `ConvergenceError`, or gives NaN under tracing.
+    """
+    counts = (
+        arguments.count("n_episodes", n_episodes, least=2),
+        arguments.count("max_steps", max_steps),
+    )
+    result = _estimate(_monte_carlo, mdp, policy, gamma, key, counts, width=counts[0])
+    if not float64.is_traced(result) and np.isnan(result.values).any():
+        raise ConvergenceError(
+            f"Some episodes had not ended after max_steps={max_steps:,} steps.", result
+        )
+    return result
+
+
+def td0(
+    mdp: MDP,
+    policy: Any,
+    gamma: Any,
+    key: Any,
+    *,
+    n_steps: int = 10_000,
+    step_size: float | None = None,
+) -> TemporalDifference:
+    """Synchronous TD(0) from zero: in each step, every state learns from one sampled transition.
+
+    By default step k has the size k^-0.6, and the last half of the iterates are averaged. With a
+    constant `step_size`, the result is the last iterate.
+    """
+    if step_size is not None and not 0 < step_size <= 1:
+        raise InvalidInputError(f"step_size is {step_size}; it must be above 0 and at most 1")
+    return _estimate(
+        _td0, mdp, policy, gamma, key, (arguments.count("n_steps", n_steps), step_size), width=1
+    )
+
+
+def _monte_carlo(
+    sample: Sampler, live: Array, gammas: Array, key: Array, n_episodes: int, max_steps: int
+) -> tuple[Array, ...]:
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        time, states, running, weights, returns = state
+        next_states, rewards, ended = sample(jax.random.fold_in(key, time), states)
+        returns += weights[:, None, None] * jnp.where(running, rewards, 0)
+        return time + 1, next_states, running & ~ended, weights * gammas, returns
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        time, _, running, weights, _ = state
+        return (time < max_steps) & running.any() & (weights > _NEGLIGIBLE_WEIGHT).any()
+
+    states = jnp.broadcast_to(
+        jnp.arange(len(live), dtype=jnp.int32)[:, None], (len(live), n_episodes)
+    )
+    start = (
+        jnp.array(0),
+        states,
+        live[states],
+        jnp.ones_like(gammas),
+        jnp.zeros((len(gammas), *states.shape)),
+    )
+    _, _, running, weights, returns = jax.lax.while_loop(unfinished, step, start)
+    returns = jnp.where(running & (weights > _NEGLIGIBLE_WEIGHT)[:, None, None], jnp.nan, returns)
+    variance = returns.var(axis=-1, ddof=1)
+    return returns.mean(axis=-1), jnp.sqrt(variance / n_episodes), variance
+
+
+def _td0(
+    sample: Sampler, live: Array, gammas: Array, key: Array, n_steps: int, step_size: float | None
+) -> tuple[Array, ...]:
+    n_averaged = 1 if step_size else (n_steps + 1) // 2
+
+    def step(time: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        values, mean = state
+        next_states, rewards, ended = sample(jax.random.fold_in(key, time), jnp.arange(len(live)))
+        target = backup(rewards, gammas[:, None], jnp.where(ended, 0, values[:, next_states]))
+        values += (step_size or (time + 1.0) ** -0.6) * jnp.where(live, target - values, 0)
+        return values, mean + jnp.where(time >= n_steps - n_averaged, values / n_averaged, 0)
+
+    zeros = jnp.zeros((len(gammas), len(live)))
+    return (jax.lax.fori_loop(0, n_steps, step, (zeros, zeros))[1],)
+
+
+_RESULTS = {_monte_carlo: MonteCarlo, _td0: TemporalDifference}
+
+
+def _estimate(
+    estimator: Any, mdp: MDP, policy: Any, gamma: Any, key: Any, counts: tuple[Any, ...], width: int
+) -> Any:
+    policy, shape = inputs.policies(mdp, policy)
+    inputs.check_policies(mdp, policy, shape)
+    gamma = inputs.gammas(gamma)
+    memory.require(
+        8 * mdp.n_states * (width * (2 * gamma.size + 8) + 3 * math.prod(shape) * gamma.size),
+        "Sampling from every state",
+        "Use fewer episodes.",
+    )
+    key = jax.random.key(key) if isinstance(key, int) else key
+    rewards = jax.tree.leaves(mdp)[1]
+    return float64.call(
+        _for_all,
+        mdp.operand,
+        rewards,
+        policy,
+        gamma,
+        key,
+        structure=mdp.structure,
+        estimator=estimator,
+        counts=counts,
+        width=width,
+    )
+
+
+def _for_all(
+    operand: Any,
+    rewards: Array,
+    policy: Array,
+    gamma: Array,
+    key: Array,
+    *,
+    structure: Structure,
+    estimator: Any,
+    counts: tuple[Any, ...],
+    width: int,
+) -> Any:
+    model, shape, gammas = (
+        tables_of(operand),
+        inputs.batch_shape(policy),
+        gamma.astype(float).ravel(),
+    )
+    probabilities = model.storage.probabilities.ravel()
+    state, action, next_state, done = structure.locate(np.arange(len(probabilities)))
+    rewards = rewards[state, action] if rewards.ndim == 2 else rewards.ravel()
+    # A state's outcomes lie side by side, so one search in a running sum picks action and outcome.
+    edges = jnp.asarray(np.searchsorted(state, np.arange(model.n_states + 1)), jnp.int32)
+    ends = jnp.asarray(done | structure.terminal[next_state])
+    depth = int(np.bincount(state).max(initial=1)).bit_length()
+
+    def for_policy(given: tuple[Array, Array]) -> tuple[Array, ...]:
+        raw, key = given
+        policy, defect = read_policy(model, raw)
+        running_sum = jnp.pad(
+            jnp.cumsum(policy.probabilities[state, action] * probabilities), (1, 0)
+        )
+
+        def sample(key: Array, states: Array) -> _Step:
+            low, high = edges[states], edges[states + 1]
+            chance = jax.random.uniform(key, states.shape, jnp.float64)
+            point = running_sum[low] + chance * (running_sum[high] - running_sum[low])
+            for _ in range(depth):
+                middle = (low + high) // 2
+                beyond = running_sum[middle] <= point
+                low, high = jnp.where(beyond, middle, low), jnp.where(beyond, high, middle)
+            return _Step(jnp.asarray(next_state, jnp.int32)[low], rewards[low], ends[low])
+
+        valid = model.valid & is_valid(defect, raw) & (gammas >= 0) & (gammas <= 1)
+        parts = estimator(sample, model.live, jnp.where(valid, gammas, 0), key, *counts)
+        return tuple(jnp.where(valid[:, None], part, jnp.nan) for part in parts)
+
+    policies = policy.reshape(math.prod(shape), *policy.shape[len(shape) :])
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(policies), dtype=jnp.uint32))
+    at_once = max(
+        1, _MEMBERS_AT_ONCE // (model.n_states * width * len(gammas) + len(probabilities))
+    )
+    parts = [
+        part.reshape(*shape, *gamma.shape, -1)
+        for part in jax.lax.map(for_policy, (policies, keys), batch_size=at_once)
+    ]
+    return _RESULTS[estimator](*parts, parts[0] @ model.initial)

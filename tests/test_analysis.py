@@ -1,0 +1,184 @@
+import jax
+import numpy as np
+import oracle
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxbellman as jb
+
+S, A = 14, 3
+P, R = oracle.random_arrays(S, A, 2)
+MDP = jb.MDP.from_dense(P, R)
+POLICIES = oracle.random_policies((2,), S, A)
+GAMMAS = np.array([0.5, 0.9, 0.999])
+CHAINS, REWARDS = oracle.chain_of(P, R, POLICIES)
+INVERSES = np.linalg.inv(np.eye(S) - GAMMAS[:, None, None] * CHAINS[:, None])
+
+
+@pytest.mark.parametrize(
+    ("storage", "method"),
+    [
+        ("dense", "sweeps"),
+        ("dense", "lu"),
+        ("ragged", "auto"),
+        *(("padded", m) for m in oracle.METHODS),
+    ],
+)
+def test_occupancy(storage, method):
+    result = jb.occupancy(oracle.in_storage(MDP, storage), POLICIES, GAMMAS, method=method)
+    assert np.all(np.abs(result.values - INVERSES.mean(-2)).sum(-1) <= result.error_bound + 1e-10)
+    assert_allclose(
+        result.expected_return, oracle.values(P, R, POLICIES, GAMMAS).mean(-1), atol=1e-5
+    )
+
+
+def test_undiscounted_occupancy():
+    assert_allclose(
+        jb.occupancy(jb.problems.random_walk(), [0] * 7, 1).values, [0, 1, 2, 3, 2, 1, 0]
+    )
+    mdp = jb.MDP.from_dense(np.eye(3)[[1, 1, 2], None], [2, 0, 5], initial=[1, 0, 0])
+    result = jb.occupancy(mdp, [0] * 3, 1)
+    assert (result.values.tolist(), result.expected_return) == ([1, np.inf, 0], 2)
+
+
+@pytest.mark.parametrize("method", oracle.METHODS)
+def test_the_successor_representation(method):
+    result = jb.successor_features(MDP, POLICIES, GAMMAS, np.eye(S), method=method)
+    assert np.all(np.abs(result.values - INVERSES).max(axis=(-1, -2)) <= result.error_bound + 1e-10)
+
+
+def test_features_of_pairs_are_rewards():
+    result = jb.successor_features(MDP, POLICIES.argmax(-1), GAMMAS, np.stack([R, -2 * R], -1))
+    assert_allclose(
+        result.values,
+        oracle.values(P, R, POLICIES.argmax(-1), GAMMAS)[..., None] * [1, -2],
+        atol=1e-5,
+    )
+
+
+def variance_by_second_moment(mdp, policy, gamma):
+    state, action, next_state, probability, reward, done = mdp.transitions()
+    arrays = oracle.arrays_of(mdp)
+    values = oracle.values(*arrays, policy, gamma)
+    moments = np.zeros_like(arrays[1])
+    np.add.at(
+        moments,
+        (state, action),
+        probability * reward * (reward + 2 * gamma * values[next_state] * ~done),
+    )
+    return oracle.values(arrays[0], moments, policy, gamma**2) - values**2
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: MDP,
+        lambda: jb.MDP.from_dense(P + 1e-9, P),
+        lambda: jb.from_gymnasium("CliffWalkingSlippery-v1"),
+    ],
+    ids=["sparse", "dense", "cliff"],
+)
+def test_variance(build):
+    mdp = build()
+    policy = jb.policies.uniform(mdp)
+    expected = np.stack([variance_by_second_moment(mdp, policy, gamma) for gamma in GAMMAS])
+    oracle.assert_certified(jb.return_variance(mdp, policy, GAMMAS), expected, 1e-8)
+
+
+def test_variance_counts_random_rewards(x64):
+    coin = jb.MDP.from_transitions([0, 0], [0, 0], [0, 0], [0.5, 0.5], [0, 2])
+    gammas = np.array([0.5, 0.99999])
+    assert_allclose(
+        jb.return_variance(coin, [0], gammas).values[:, 0], 1 / (1 - gammas**2), rtol=1e-7
+    )
+
+
+def test_undiscounted_variance():
+    chances = np.r_[0, np.arange(1, 6) / 6, 0]
+    assert_allclose(
+        jb.return_variance(jb.problems.random_walk(), [0] * 7, 1).values,
+        chances * (1 - chances),
+        atol=1e-12,
+    )
+
+
+def test_published_gains():
+    assert_allclose(jb.average_reward(jb.problems.forest(), [0, 0, 0]).gain, 3.24, rtol=1e-13)
+    # Zhao, Section 8.2: the stationary distribution of an epsilon-greedy policy
+    world = jb.problems.zhao_grid_2x2()
+    policy = jb.policies.epsilon_greedy(world, [2, 2, 1, 4], 0.5)
+    transitions, _ = oracle.arrays_of(world)
+    shares = [
+        jb.average_reward(jb.MDP.from_dense(transitions, visit), policy).gain[0]
+        for visit in np.eye(4)
+    ]
+    assert_allclose(shares, [0.0345, 0.1084, 0.133, 0.7241], atol=5e-5)
+
+
+def test_gain_and_bias_of_a_periodic_multichain_model():
+    chain = np.zeros((8, 8))
+    chain[:3, :3], chain[3:5, 3:5] = np.roll(np.eye(3), 1, 1), [[0.3, 0.7], [0.6, 0.4]]
+    chain[5], chain[6, [5, 7]] = [0.2, 0, 0, 0.3, 0, 0.1, 0.4, 0], 0.5
+    rewards = np.r_[np.random.default_rng(0).normal(size=7), 0]
+    limit = np.linalg.matrix_power((np.eye(8) + chain) / 2, 1024)
+    result = jb.average_reward(jb.MDP.from_dense(chain[:, None], rewards, terminal=[7]), [0] * 8)
+    assert np.abs(result.gain - limit @ rewards).max() <= result.error_bound + 1e-12 < 1e-10
+    bias = np.linalg.solve(np.eye(8) - chain + limit, rewards - limit @ rewards)
+    assert np.abs(result.bias - bias).max() <= result.bias_error_bound + 1e-11 < 1e-9
+
+
+def test_the_gain_of_a_queue_that_is_almost_never_full():
+    result = jb.average_reward(jb.problems.queue(2000, service_cost=0), np.full(2000, 2))
+    assert np.abs(result.gain + 0.6 / (1 - 0.6)).max() <= result.error_bound
+
+
+def test_rank_ties_policies_whose_bounds_overlap(x64):
+    mdp = jb.problems.puterman_two_state()
+    result = jb.evaluate(mdp, [[0, 0], [1, 0], [0, 0]], [0.5, 10 / 11, 0.95])
+    assert jb.rank(result).tolist() == [[2, 1, 1], [1, 1, 3], [2, 1, 1]]
+
+
+def test_crossings():
+    mdp = jb.problems.puterman_two_state()
+    assert_allclose(jb.crossings(mdp, [0, 0], [1, 0]), [10 / 11], rtol=1e-11)
+    assert jb.crossings(mdp, [0, 0], [[1.0, 0], [1, 0]]).size == 0
+    # Taking action 0 first pays 0.18 - 1.1 gamma + gamma^2 more: zero at 0.2 and 0.9.
+    steps = jb.MDP.from_transitions(
+        [0, 0, 1, 2],
+        [0, 1, 0, 0],
+        [1, 3, 2, 3],
+        [1] * 4,
+        [0.18, 0, -1.1, 1],
+        terminal=[3],
+        initial=[1, 0, 0, 0],
+    )
+    assert_allclose(jb.crossings(steps, [0] * 4, [1, 0, 0, 0]), [0.2, 0.9], rtol=1e-11)
+
+
+def test_monte_carlo_agrees_with_the_exact_mean_and_variance():
+    mdp = jb.from_gymnasium("FrozenLake-v1")
+    mdp = jb.MDP.from_transitions(
+        *mdp.transitions()[:4], mdp.transitions().next_state % 3, terminal=mdp.terminal
+    )
+    policies, gammas = jb.policies.dirichlet(mdp, 2), [0.8, 1]
+    sampled = jb.monte_carlo(mdp, policies, gammas, jax.random.key(0), n_episodes=4000)
+    errors = (sampled.values - jb.evaluate(mdp, policies, gammas).values)[..., ~mdp.terminal]
+    scores = errors / sampled.standard_error[..., ~mdp.terminal]
+    assert np.abs(scores).max() < 4
+    assert 0.6 < scores.std() < 1.4
+    assert_allclose(sampled.variance, jb.return_variance(mdp, policies, gammas).values, rtol=0.25)
+    assert np.array_equal(
+        jb.monte_carlo(mdp, policies, gammas, 0, n_episodes=4000).values, sampled.values
+    )
+
+
+def test_monte_carlo_does_not_cut_episodes_short_silently():
+    with pytest.raises(jb.ConvergenceError, match="had not ended"):
+        jb.monte_carlo(MDP, POLICIES, 1, 0, n_episodes=2, max_steps=50)
+
+
+def test_td0_approaches_the_exact_values(x64):
+    estimate = jax.jit(lambda key: jb.td0(MDP, POLICIES, GAMMAS[:2], key, n_steps=20_000))(
+        jax.random.key(1)
+    )
+    assert_allclose(estimate.values, oracle.values(P, R, POLICIES, GAMMAS[:2]), atol=0.08)

@@ -1,0 +1,89 @@
+import jax
+import numpy as np
+import oracle
+import pytest
+from numpy.testing import assert_allclose
+from published import OPTIMAL
+
+import jaxbellman as jb
+
+
+@pytest.mark.parametrize("name", OPTIMAL)
+def test_published_optima(name):
+    case = OPTIMAL[name]
+    optimum = jb.optimize(case.model(), case.gamma)
+    assert_allclose(optimum.values, np.array(case.values.split(), float), atol=case.atol, rtol=0)
+
+
+@pytest.mark.parametrize("storage", ["padded", "dense"])
+def test_against_every_deterministic_policy(storage):
+    arrays = oracle.random_arrays(7, 3, 1)
+    mdp, gammas = (
+        oracle.in_storage(jb.MDP.from_dense(*arrays), storage),
+        np.array([[0, 0.5], [0.99, 0.99999]]),
+    )
+    best = oracle.values(*arrays, jb.policies.all_deterministic(mdp), gammas).max(axis=0)
+    optimum = jb.optimize(mdp, gammas)
+    oracle.assert_certified(optimum, best, 1e-10)
+    for index in np.ndindex(2, 2):
+        assert_allclose(
+            oracle.values(*arrays, optimum.policy[index], gammas[index]), best[index], rtol=1e-8
+        )
+
+
+def test_ties_up_to_rounding_end():
+    transitions, rewards = oracle.random_arrays(30, 1)
+    noise = 1 + 2e-16 * np.random.default_rng(0).integers(-2, 3, (30, 4, 30))
+    optimum = jax.jit(jb.optimize)(
+        jb.MDP.from_dense(transitions * noise, rewards * noise[..., 0]), 0.999
+    )
+    assert optimum.converged
+    assert optimum.steps <= 3
+
+
+# The returns at gamma 0.99 and 1, from a dense NumPy solve, and at the time limit
+@pytest.mark.parametrize(
+    ("name", "discounted", "undiscounted", "limit", "limited"),
+    [
+        ("FrozenLake-v1", 0.5420259320004736, 14 / 17, 100, 0.7441902878292697),
+        ("FrozenLake8x8-v1", 0.4146403617999881, 1, 200, 0.9132201502016296),
+        ("CliffWalkingSlippery-v1", -46.35267218165212, -64.70917590996211, None, None),
+        ("Taxi-v4", 6.327464314919365, 7.93, 200, 7.93),
+    ],
+)
+def test_gymnasium(name, discounted, undiscounted, limit, limited):
+    mdp = jb.from_gymnasium(name)
+    optimum = jb.optimize(mdp, [0.99, 1])
+    assert_allclose(optimum.expected_return, [discounted, undiscounted], rtol=1e-8)
+    # A greedy policy could loop among tied actions, and be worth 0.
+    assert jb.evaluate(mdp, optimum.policy[1], 1).expected_return == pytest.approx(
+        undiscounted, rel=1e-8
+    )
+    if limit:
+        assert jb.optimize(mdp, 1, horizon=limit).expected_return == pytest.approx(
+            limited, rel=1e-10
+        )
+
+
+def test_a_finite_horizon():
+    """The forest of pymdptoolbox's FiniteHorizon docstring."""
+    optimum = jb.optimize(jb.problems.forest(), 0.9, horizon=3)
+    assert_allclose(optimum.values, [2.6973, 5.9373, 9.9373], atol=1e-12)
+    assert optimum.policy.tolist() == [[0, 0, 0], [0, 0, 0], [0, 1, 0]]
+
+
+def test_undiscounted_loops(x64):
+    def optimum(loop_reward, exit_reward, **options):
+        mdp = jb.MDP.from_transitions(
+            [0, 0], [0, 1], [0, 1], [1, 1], [loop_reward, exit_reward], terminal=[1]
+        )
+        return jb.optimize(mdp, 1, **options)
+
+    assert optimum(0, -1).values[0] == 0
+    assert optimum(0, 1).values[0] == 1
+    assert optimum(1e-6, 1).values[0] == np.inf
+
+
+def test_an_optimum_that_cannot_be_certified_is_an_error():
+    with pytest.raises(jb.ConvergenceError, match=r"first at 0\.9999999999"):
+        jb.optimize(jb.problems.forest(), [0.5, 1 - 1e-10])

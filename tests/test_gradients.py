@@ -1,0 +1,157 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxbellman as jb
+
+S, A = 12, 2
+P, R = oracle.random_arrays(S, A, 2)
+MDP = jb.MDP.from_dense(P, R)
+POLICIES = oracle.random_policies((2,), S, A)
+GAMMAS = np.array([0.5, 0.875, 0.984375])  # exact in float32
+
+
+def dense_values(transitions, rewards, policy, gammas):
+    chain, reward = jnp.einsum("...sa,sat->...st", policy, transitions), (policy * rewards).sum(-1)
+    system = jnp.eye(S) - gammas[:, None, None] * chain[..., None, :, :]
+    return jnp.linalg.solve(
+        system, jnp.broadcast_to(reward[..., None, :, None], (*system.shape[:-1], 1))
+    )[..., 0]
+
+
+def assert_trees_close(found, expected, tolerance):
+    for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert_allclose(one, other, rtol=0, atol=tolerance * np.abs(other).max())
+
+
+@pytest.mark.parametrize("method", oracle.METHODS)
+def test_the_policy_gradient_theorem(method):
+    """Actions that are never taken have a gradient too."""
+    policies = np.eye(A)[POLICIES.argmax(-1)]
+    gradient = jax.grad(lambda p: jb.evaluate(MDP, p, GAMMAS, method=method).expected_return.sum())(
+        policies
+    )
+    chains, _ = oracle.chain_of(P, R, policies)
+    systems = np.eye(S) - GAMMAS[:, None, None] * chains[:, None]
+    visits = np.linalg.solve(systems.mT, np.full((S, 1), 1 / S))
+    q = R + GAMMAS[:, None, None] * np.einsum(
+        "sat,bgt->bgsa", P, oracle.values(P, R, policies, GAMMAS)
+    )
+    assert_trees_close(gradient, (visits * q).sum(1), 1e-6)
+
+
+@pytest.mark.parametrize("method", ["auto", "sweeps"])
+def test_every_argument_against_a_dense_solve(method, float64):
+    def ours(transitions, rewards, policy, gammas):
+        return jb.evaluate(
+            jb.MDP.from_dense(transitions, rewards), policy, gammas, method=method
+        ).values
+
+    point = (P, R, POLICIES, GAMMAS)
+    weights = np.random.default_rng(0).normal(size=(2, 3, S))
+    found, expected = (
+        jax.grad(lambda *x, f=f: (weights * f(*x)).sum(), range(4))(*point)
+        for f in (ours, dense_values)
+    )
+    assert_trees_close(found, expected, 1e-7)
+    direction = tuple(np.random.default_rng(1).normal(size=part.shape) for part in point)
+    assert_trees_close(*(jax.jvp(f, point, direction) for f in (ours, dense_values)), 1e-7)
+
+
+NESTINGS = {
+    "jit vmap grad": lambda f: jax.jit(jax.vmap(jax.grad(f))),
+    "grad of vmap of jit": lambda f: jax.grad(lambda x: jax.vmap(jax.jit(f))(x).sum()),
+    "grad of scan": lambda f: jax.grad(lambda x: jax.lax.map(f, x).sum()),
+    "jacfwd": lambda f: lambda x: jax.jacfwd(f)(x[0]),
+    "hessian": lambda f: lambda x: jax.hessian(f)(x[0]),
+    "reverse over reverse": lambda f: lambda x: jax.jit(jax.jacrev(jax.grad(f)))(x[0]),
+}
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_any_nesting(nesting, x64):
+    logits = np.log(POLICIES).astype(np.float32).astype(float)
+    found = NESTINGS[nesting](
+        lambda x: jb.evaluate(MDP, jax.nn.softmax(x), GAMMAS[1]).expected_return
+    )(jnp.asarray(logits))
+    with jax.enable_x64(True):
+        expected = np.asarray(
+            NESTINGS[nesting](lambda x: dense_values(P, R, jax.nn.softmax(x), GAMMAS[1:2]).mean())(
+                logits
+            )
+        )
+    assert_trees_close(found, expected, 1e-9 if x64 else 3e-5)
+
+
+def test_sparse_probabilities_against_finite_differences(float64):
+    rng = np.random.default_rng(0)
+    successors, weights, rewards = (
+        rng.integers(S, size=(S, A, 3)),
+        rng.random((S, A, 3)),
+        rng.random((S, A, 3)),
+    )
+
+    def objective(weights):
+        mdp = jb.MDP.from_successors(
+            successors, weights, rewards, done=successors == 0, normalize=True
+        )
+        return jb.evaluate(mdp, POLICIES[0].argmax(-1), 0.9).expected_return
+
+    step = 1e-6 * rng.normal(size=weights.shape)
+    difference = (objective(weights + step) - objective(weights - step)) / 2
+    assert (jax.grad(objective)(weights) * step).sum() == pytest.approx(float(difference), rel=1e-6)
+
+
+def test_forward_mode_at_zero_rewards(x64):
+    def value(reward):
+        return jb.evaluate(
+            jb.MDP.from_dense([[[1.0]]], reward[None]), [0], 0.9, method="sweeps", atol=1
+        ).values[0]
+
+    assert jax.jvp(value, (jnp.zeros(()),), (jnp.ones(()),))[1] == pytest.approx(10)
+
+
+def test_a_failed_member_has_a_nan_gradient_and_spares_the_rest():
+    policies = POLICIES * np.array([1, 2])[:, None, None]
+    gradient = jax.jit(jax.grad(lambda p: jb.evaluate(MDP, p, 0.9).expected_return.sum()))(policies)
+    assert np.isnan(gradient).any(axis=(1, 2)).tolist() == [False, True]
+
+
+def test_gradient_ascent_on_the_short_corridor():
+    corridor = jb.problems.short_corridor()
+
+    @jax.jit
+    @jax.value_and_grad
+    def objective(logit):
+        right = jax.nn.sigmoid(logit)
+        return jb.evaluate(
+            corridor, jnp.tile(jnp.array([right, 1 - right]), (4, 1)), 1
+        ).expected_return
+
+    logit = -1.0
+    for _ in range(60):
+        value, gradient = objective(logit)
+        logit += 0.1 * float(gradient)
+    assert jax.nn.sigmoid(logit) == pytest.approx(2 - np.sqrt(2), abs=1e-5)
+    assert value == pytest.approx(-6 - 4 * np.sqrt(2), abs=1e-5)
+
+
+def test_what_follows_from_v_is_differentiable_too(float64):
+    def objective(logits):
+        policy = jax.nn.softmax(logits)
+        return jnp.stack([
+            jb.occupancy(MDP, policy, 0.9).values[3],
+            jb.return_variance(MDP, policy, 0.9).values[3],
+            jb.evaluate(MDP, policy, 1, horizon=7).values[3],
+            jb.optimize(jb.MDP.from_dense(P, logits), 0.9).values[3],
+        ])  # fmt: skip
+
+    logits, step = np.log(POLICIES[0]), 1e-5 * np.random.default_rng(0).normal(size=(S, A))
+    compiled = jax.jit(objective)
+    difference = (compiled(logits + step) - compiled(logits - step)) / 2
+    assert_allclose(
+        (jax.jit(jax.jacrev(objective))(logits) * step).sum(axis=(1, 2)), difference, rtol=1e-5
+    )
