@@ -1,7 +1,152 @@
 """The evaluate command."""
 
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
 import cyclopts
+from cyclopts import Group, Parameter
+
+import jaxbellman as jb
+
+if TYPE_CHECKING:
+    from jaxbellman.io.results import Results
+
+_ANY = Parameter(group=Group("Reading the model", sort_key=1))
+_TEXT = Parameter(group=Group("Text files", sort_key=2))
+_NPZ = Parameter(group=Group(".npz files", sort_key=3))
+_TRA = Parameter(group=Group("PRISM and Storm files", sort_key=4))
 
 
 def register(app: cyclopts.App) -> None:
     """Add the command."""
+    app.command(evaluate)
+
+
+@Parameter(negative=())
+def evaluate(
+    model: Path,
+    /,
+    *,
+    gamma: list[float],
+    policy: list[str] | None = None,
+    q: bool = False,
+    format: Literal["table", "csv", "json"] = "table",
+    rtol: float = 1e-8,
+    terminal: Annotated[list[str] | None, _ANY] = None,
+    normalize: Annotated[bool, _ANY] = False,
+    decimal: Annotated[Literal[".", ","] | None, _TEXT] = None,
+    encoding: Annotated[str | None, _TEXT] = None,
+    transitions: Annotated[str | None, _NPZ] = None,
+    rewards: Annotated[str | None, _NPZ] = None,
+    layout: Annotated[Literal["sas", "ass", "ssa"] | None, _NPZ] = None,
+    key: Annotated[str | None, _NPZ] = None,
+    labels: Annotated[Path | None, _TRA] = None,
+    state_rewards: Annotated[Path | None, _TRA] = None,
+    transition_rewards: Annotated[Path | None, _TRA] = None,
+    until: Annotated[str | None, _TRA] = None,
+    reach: Annotated[str | None, _TRA] = None,
+) -> None:
+    """Print the values of policies in a model.
+
+    Args:
+        model: A .csv, .tsv, .npz, .json or .tra file.
+        gamma: A discount factor from 0 to 1. Repeat it for more.
+        policy: A .csv, .npy or .npz file, `optimal`, or `uniform` (the default). Repeat for more.
+        q: Print action values too.
+        format: What to print.
+        rtol: The error allowed, relative to the largest value.
+        terminal: A state in which the episode is over. Repeat it for more.
+        normalize: Rescale the model's probabilities to sum to 1.
+        decimal: The decimal mark, where a table's numbers do not show it.
+        encoding: The encoding, if it is not UTF-8.
+        transitions: The key of the transition probabilities.
+        rewards: The key of the rewards.
+        layout: The order of the axes: state, action and next state is `sas`.
+        key: The key of the policies.
+        labels: The .lab file.
+        state_rewards: The .srew or .state.rew file.
+        transition_rewards: The .trew or .trans.rew file.
+        until: Collect rewards until a state has this label.
+        reach: Find the probability of reaching a state with this label.
+    """
+    from jaxbellman.io import results
+    from jaxbellman.io.paths import TABLE_SUFFIXES
+
+    def options_for(path: str | Path) -> dict[str, Any]:
+        """A text option applies to whichever of the files can take it."""
+        suffix = Path(path).suffix.lower()
+        if suffix in TABLE_SUFFIXES:
+            return {"decimal": decimal, "encoding": encoding}
+        return {"encoding": encoding} if suffix in (".json", ".tra") else {}
+
+    mdp = jb.load(
+        model,
+        terminal=terminal,
+        normalize=normalize or None,
+        transitions=transitions,
+        rewards=rewards,
+        layout=layout,
+        labels=labels,
+        state_rewards=state_rewards,
+        transition_rewards=transition_rewards,
+        until=until,
+        reach=reach,
+        **options_for(model),
+    )
+    sources = policy or ["uniform"]
+    parts = [
+        _solve(mdp, source, gamma, rtol, q, len(sources) > 1, key=key, **options_for(source))
+        for source in sources
+    ]
+    render = {"table": results.as_table, "csv": results.as_csv, "json": results.as_json}[format]
+    try:
+        sys.stdout.writelines(render(mdp, parts))
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _solve(
+    mdp: "jb.MDP",
+    source: str,
+    gammas: list[float],
+    rtol: float,
+    with_q: bool,
+    among_others: bool,
+    **options: Any,
+) -> "Results":
+    import numpy as np
+
+    from jaxbellman.io.policies import read_policies
+    from jaxbellman.io.results import Results
+
+    names: list[Any] = [source]
+    actions = None
+    if source == "optimal":
+        found = jb.optimize(mdp, gammas, rtol=rtol)
+        actions = np.asarray(found.policy)[None]
+    elif source == "uniform":
+        found = jb.evaluate(mdp, jb.policies.uniform(mdp), gammas, rtol=rtol)
+    else:
+        if not Path(source).suffix:
+            raise jb.InvalidInputError(
+                f"--policy is {source!r}; it must be a file, 'uniform' or 'optimal'"
+            )
+        policies, given_names = read_policies(source, mdp, **options)
+        found = jb.evaluate(mdp, policies, gammas, rtol=rtol)
+        names = given_names or list(range(found.error_bound.size // len(gammas)))
+        if among_others:
+            names = [source] if found.error_bound.ndim == 1 else [f"{source}:{n}" for n in names]
+    shape = (len(names), len(gammas))
+    values = np.reshape(found.values, (*shape, mdp.n_states))
+    return Results(
+        names,
+        gammas,
+        values,
+        np.reshape(found.expected_return, shape),
+        np.reshape(found.error_bound, shape),
+        np.asarray(jb.q_values(mdp, gammas, values)) if with_q else None,
+        actions,
+    )

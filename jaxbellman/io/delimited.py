@@ -1,0 +1,189 @@
+"""Tables as people save them: any separator, a title above the header, empty rows."""
+
+import contextlib
+import csv
+import dataclasses
+import io
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.io.paths import open_text, quote
+from jaxbellman.io.sheet import Cells, Sheet, pc
+from jaxbellman.numerics import threads
+
+_SEPARATORS = ",;\t|"
+_MOST_TITLE_ROWS = 100
+_HEAD_CHARACTERS = 1 << 20
+_BATCH_ROWS = 1 << 10
+_OTHER_TITLES = {
+    "state": "s states from fromstate source currentstate",
+    "action": "a actions",
+    "next_state": "s' s\N{RIGHT SINGLE QUOTATION MARK} snext next nextstates to tostate successor",
+    "probability": "p prob probabilities transitionprobability",
+    "reward": "r rewards",
+    "done": "dones isdone terminated terminal isterminal",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Header:
+    line: int  # its last, should a title hold a line break
+    separator: str
+    titles: list[str]
+    positions: dict[str, list[int]]  # of the titles that mean each wanted column
+
+
+def read_sheet(
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str],
+    numeric: Sequence[str],
+    decimal: str | None,
+    encoding: str | None,
+) -> Sheet:
+    """The named columns of the rows that have anything in them."""
+    if decimal not in (None, ".", ","):
+        raise InvalidInputError(f"decimal is {decimal!r}; it must be '.' or ','")
+    header = _find_header(path, required, optional, encoding)
+    table = (encoding is None and _read_regular(path, header)) or _read_any(path, header, encoding)
+    columns = {name: table[position] for name, (position,) in header.positions.items()}
+
+    def trim(name: str) -> None:
+        columns[name] = pc.utf8_trim_whitespace(columns[name])
+
+    threads.for_each(trim, columns)
+    filled = np.zeros(len(table[0]), bool)
+    for cells in columns.values():
+        if not filled.all():
+            filled |= np.asarray(pc.not_equal(cells, ""))
+    if not filled.any():
+        raise InvalidInputError(f"line {header.line}: there are no rows below the header")
+    if not filled.all():
+        columns = {name: cells.filter(filled) for name, cells in columns.items()}
+
+    def place(row: int) -> str:
+        # Lines are counted only for a message, so that a good file does not pay for them.
+        later = itertools.islice(_rows(path, header, encoding), np.flatnonzero(filled)[row], None)
+        return f"line {next(later, ('?',))[0]}"
+
+    sheet = Sheet(columns, place)
+    doubtful = ",." if header.separator == ";" else ","
+    sheet.decimal = decimal or sheet.find_decimal([n for n in numeric if n in columns], doubtful)
+    return sheet
+
+
+def _find_header(
+    path: Path, required: Sequence[str], optional: Sequence[str], encoding: str | None
+) -> _Header:
+    """The row, and the separator, that name the most columns."""
+    with open_text(path, encoding, newline="") as file:
+        head = "".join(itertools.islice(io.StringIO(file.read(_HEAD_CHARACTERS), newline=""), 500))
+    wanted = [*required, *optional]
+    # A column's own title wins over a loose spelling of it, and that over another word for it.
+    exact = {name: (0, name) for name in wanted}
+    loose = {word: (2, name) for name in wanted for word in _OTHER_TITLES.get(name, "").split()}
+    loose |= {_simplify(name): (1, name) for name in wanted if re.fullmatch(r"[\w ]+", name)}
+    candidates = []
+    for separator in _SEPARATORS:
+        reader = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
+        with contextlib.suppress(csv.Error):
+            for titles in itertools.islice(reader, _MOST_TITLE_ROWS):
+                positions = _match(titles, exact, loose)
+                candidates.append(_Header(reader.line_num, separator, titles, positions))
+
+    def merit(header: _Header) -> tuple[int, int, int]:
+        return len(header.positions.keys() & required), len(header.positions), -header.line
+
+    header = max(candidates, key=merit, default=None)
+    if header is None or not header.positions.keys() & required:
+        raise InvalidInputError(
+            f"line 1: found no header. One of the first {_MOST_TITLE_ROWS} rows must name the "
+            f"columns ({', '.join(required)}), with commas, semicolons or tabs between them."
+        )
+    for name in wanted:
+        titles = [quote(header.titles[position]) for position in header.positions.get(name, [])]
+        if len(titles) > 1:
+            raise InvalidInputError(
+                f"line {header.line}: both {titles[0]} and {titles[1]} could be the column {name!r}"
+            )
+        if not titles and name in required:
+            raise InvalidInputError(
+                f"line {header.line}: the header has no column {name!r}; it has "
+                f"{', '.join(map(quote, header.titles[:20]))}"
+            )
+    return header
+
+
+def _match(
+    titles: list[str], exact: Mapping[str, tuple[int, str]], loose: Mapping[str, tuple[int, str]]
+) -> dict[str, list[int]]:
+    found: dict[str, dict[bool, list[int]]] = {}
+    for position, title in enumerate(titles):
+        if match := exact.get(title.strip()) or loose.get(_simplify(title)):
+            found.setdefault(match[1], {}).setdefault(match[0] == 2, []).append(position)
+    return {name: positions[min(positions)] for name, positions in found.items()}
+
+
+def _simplify(title: str) -> str:
+    """'Next State', 'next-state' and 'nextState (id)' are one title."""
+    return re.sub(r"\(.*|[\s_.#?\"]|(?<=\w)-", "", title.casefold())
+
+
+def _read_regular(path: Path, header: _Header) -> list[Cells] | None:
+    """The columns at Arrow's speed, or None unless every row is as long as the header."""
+    names = list(map(str, range(len(header.titles))))
+    try:
+        table = pyarrow.csv.read_csv(
+            path,
+            pyarrow.csv.ReadOptions(skip_rows=header.line, column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=header.separator, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    # Arrow lets a quote that is never closed swallow the rest of the file.
+    if not len(table) or re.search("[\r\n]", table.columns[-1][-1].as_py()):
+        return None
+    return table.columns
+
+
+def _read_any(path: Path, header: _Header, encoding: str | None) -> list[Cells]:
+    """The columns, where rows may leave out or add empty cells at the end."""
+    width = len(header.titles)
+    chunks: list[list[Cells]] = [[] for _ in range(width)]
+    rows = _rows(path, header, encoding)
+    while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+        for line, cells in batch:
+            if len(cells) > width and "".join(cells[width:]).strip():
+                raise InvalidInputError(
+                    f"line {line}: the row has {len(cells)} cells, but the header has {width}. "
+                    f"A name or a number with {header.separator!r} in it needs quotes around it."
+                )
+            cells.extend([""] * (width - len(cells)))
+        for column, cells in zip(
+            chunks, zip(*(row for _, row in batch), strict=False), strict=False
+        ):
+            column.append(pa.array(cells, pa.string()))
+    return [pa.chunked_array(column, pa.string()) for column in chunks]
+
+
+def _rows(path: Path, header: _Header, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
+    """The rows below the header, each with the line on which it starts."""
+    with open_text(path, encoding, newline="") as file:
+        lines = itertools.islice(file, header.line, None)
+        reader = csv.reader(lines, delimiter=header.separator, strict=True)
+        line = header.line + 1
+        try:
+            for cells in reader:
+                if cells:
+                    yield line, cells
+                line = header.line + reader.line_num + 1
+        except csv.Error as error:
+            raise InvalidInputError(f"line {line}: the quotes do not pair up ({error})") from None

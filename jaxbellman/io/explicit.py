@@ -1,0 +1,245 @@
+"""The explicit-state files of the model checkers PRISM and Storm.
+
+PRISM starts each file with its counts. Storm starts a .tra file with a word, and gives no counts.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Unpack
+
+import numpy as np
+import pyarrow as pa
+
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.io import listing
+from jaxbellman.io.paths import AnyPath, naming, open_text, quote, suggest
+from jaxbellman.io.sheet import Cells, Sheet, pc
+from jaxbellman.model.building import Options
+from jaxbellman.model.mdp import MDP, Transitions
+
+_MOST_UNLISTED_STATES = 100_000  # beyond those that the rows could mention
+_COUNT = "[0-9]{1,18}"
+
+
+class _Lines(NamedTuple):
+    """The lines of a file that are neither blank nor comments."""
+
+    texts: Cells
+    numbers: np.ndarray
+
+    def head(self) -> list[str]:
+        if not len(self.numbers):
+            raise InvalidInputError("the file is empty")
+        return self.texts[0].as_py().split()
+
+    def refuse_head(self, problem: str) -> InvalidInputError:
+        return InvalidInputError(f"line {self.numbers[0]}: {problem}")
+
+    def body(self, claimed: int | None = None) -> "_Lines":
+        if claimed not in (None, n_rows := len(self.numbers) - 1):
+            raise self.refuse_head(
+                f"the header promises {claimed:,} rows, but there are {n_rows:,}"
+            )
+        return _Lines(self.texts[1:], self.numbers[1:])
+
+    def sheet(self, names: Sequence[str], labelled: bool = False) -> Sheet:
+        """The fields of each line. A `labelled` line may end with the name of its action."""
+        sheet = Sheet({"the row": self.texts}, lambda row: f"line {self.numbers[row]}")
+        fields = pc.ascii_split_whitespace(self.texts)
+        extra = np.asarray(pc.list_value_length(fields)) - len(names)
+        wrong = (extra < 0) | (extra > labelled)
+        sheet.refuse_cells(wrong, "the row", f"it must be: {', '.join(names)}")
+        sheet.columns = {
+            name: pa.chunked_array([pc.list_element(fields, k)]) for k, name in enumerate(names)
+        }
+        return sheet
+
+
+class _Model(NamedTuple):
+    sheet: Sheet
+    rows: Transitions
+    n_states: int
+    is_prism: bool
+
+
+def read(
+    path: Path,
+    *,
+    labels: AnyPath | None = None,
+    state_rewards: AnyPath | None = None,
+    transition_rewards: AnyPath | None = None,
+    until: str | None = None,
+    reach: str | None = None,
+    encoding: str | None = None,
+    **options: Unpack[Options],
+) -> MDP:
+    if reach is not None and (until is not None or state_rewards or transition_rewards):
+        raise InvalidInputError("reach= asks for a probability: it takes no until= or reward files")
+    goal = until if reach is None else reach
+    if goal is not None and labels is None:
+        raise InvalidInputError(f"the label {goal!r} needs the .lab file: give labels=")
+    model = _read_transitions(_read_lines(path, encoding))
+    rows, n_states = model.rows, model.n_states
+    terminal = listing.read_terminal(options.get("terminal"), n_states)
+    listing.check_probabilities(model.sheet, rows, terminal, options)
+    per_state, in_goal = np.zeros(n_states), np.zeros(n_states, bool)
+    if labels is not None:
+        with naming(labels) as labels, open_text(labels, encoding) as file:
+            labelled = _read_labels(file.read().split("\n"), n_states)
+            if goal is not None and goal not in list(labelled):
+                raise InvalidInputError(
+                    f"there is no label {goal!r}; there are {', '.join(map(quote, labelled))}."
+                    f"{suggest(str(goal), labelled)}"
+                )
+        in_goal[labelled.get(goal or "", [])] = True
+        if starts := labelled.get("init"):
+            options.setdefault("initial", np.bincount(starts, minlength=n_states) / len(starts))
+    if state_rewards is not None:
+        with naming(state_rewards) as state_rewards:
+            per_state = _read_rewards(_read_lines(state_rewards, encoding), model, per_state=True)
+    if transition_rewards is not None:
+        with naming(transition_rewards) as transition_rewards:
+            lines = _read_lines(transition_rewards, encoding)
+            rows = rows._replace(reward=_read_rewards(lines, model, per_state=False))
+
+    # Both tools give a state without rows a loop. Where that pays nothing, the episode is over.
+    stuck = np.bincount(rows.state, minlength=n_states) == 0
+    rows = listing.with_loops(rows, np.flatnonzero(stuck), 0, reward=0.0, done=False)
+    terminal |= stuck & (per_state == 0) & ~in_goal
+    if reach is None:
+        terminal |= in_goal
+        reward, done = rows.reward + per_state[rows.state], rows.done
+    else:  # from inside the goal, too, the probability is 1
+        reward = done = in_goal[rows.next_state] | in_goal[rows.state]
+    options["terminal"] = terminal
+    return MDP.from_transitions(*rows[:4], reward, done=done, n_states=n_states, **options)
+
+
+def _read_lines(path: Path, encoding: str | None) -> _Lines:
+    with open_text(path, encoding) as file:
+        text = file.read()
+    if kind := re.match(r"# Transitions \((?!DTMC|MDP)(\w+)\)", text):
+        raise InvalidInputError(f"line 1: the model is a {kind[1]}, not a DTMC or an MDP")
+    lines = pc.split_pattern(pa.array([text], pa.large_string()), "\n").flatten()
+    lines = pc.utf8_trim_whitespace(lines)
+    kept = np.asarray(pc.and_not(pc.not_equal(lines, ""), pc.starts_with(lines, "#")))
+    return _Lines(lines.filter(kept), np.flatnonzero(kept) + 1)
+
+
+def _counts(fields: list[str]) -> list[int]:
+    return list(map(int, fields)) if all(re.fullmatch(_COUNT, field) for field in fields) else []
+
+
+def _read_transitions(lines: _Lines) -> _Model:
+    header = " ".join(lines.head())
+    counts = _counts(lines.head())
+    if len(counts) not in (2, 3) and header.lower() not in ("dtmc", "mdp"):
+        raise lines.refuse_head(
+            f"the header is {quote(header)}; it must be PRISM's counts, or Storm's 'dtmc' or 'mdp'"
+        )
+    if len(lines.numbers) > 1 and re.match(r"\S+\s+\S+:", lines.texts[1].as_py()):
+        raise lines.body().refuse_head(
+            "PRISM's 'rows' form is not supported: export without that option"
+        )
+    body = lines.body(counts[-1] if counts else None)
+    if not len(body.numbers):
+        raise lines.refuse_head("there are no transitions below the header")
+    most_states = 2 * len(body.numbers) + _MOST_UNLISTED_STATES
+    if counts and not 0 < counts[0] <= most_states:
+        raise lines.refuse_head(
+            f"the header claims {counts[0]:,} states for {len(body.numbers):,} transitions"
+        )
+    has_choices = len(counts) == 3 or header.lower() == "mdp"
+    names = ["state", *["action"] * has_choices, "next_state", "probability"]
+    sheet = body.sheet(names, labelled=True)
+    state, action, next_state = _read_places(sheet, counts[0] if counts else most_states)
+    n_states = counts[0] if counts else int(max(state.max(), next_state.max())) + 1
+    if has_choices:
+        pairs = state * (action.max() + 1) + action
+        skipped = (action > 0) & ~np.asarray(pc.is_in(pairs - 1, pc.unique(pairs)))
+        sheet.refuse_cells(skipped, "action", "a state's choices count from 0 without gaps")
+    nothing = np.zeros(len(state))
+    rows = Transitions(
+        state, action, next_state, sheet.numbers("probability"), nothing, nothing > 0
+    )
+    return _Model(sheet, rows, n_states, is_prism=bool(counts))
+
+
+def _read_places(sheet: Sheet, n_states: int) -> list[np.ndarray]:
+    """The columns state, action and next_state, as zeros where there is none."""
+    limits = {"state": n_states, "action": 2**31, "next_state": n_states}
+    zeros = np.zeros(len(sheet.columns["state"]), np.int64)
+    return [sheet.indices(n, limit) if n in sheet.columns else zeros for n, limit in limits.items()]
+
+
+def _read_rewards(lines: _Lines, model: _Model, per_state: bool) -> np.ndarray:
+    """The reward of each state, or of each row of the model."""
+    names = ["state"] if per_state else list(model.sheet.columns)[:-1]
+    if model.is_prism:
+        counts = _counts(lines.head())
+        if len(counts) != max(len(names), 2) or counts[0] != model.n_states:
+            raise lines.refuse_head(
+                f"the header is {quote(' '.join(lines.head()))}; it must be "
+                f"{max(len(names), 2)} counts, starting with the model's {model.n_states} states"
+            )
+        lines = lines.body(counts[-1])
+    sheet = lines.sheet([*names, "reward"], labelled=not per_state and model.is_prism)
+    state, action, next_state = _read_places(sheet, model.n_states)
+    rewards = sheet.numbers("reward")
+    sheet.refuse_cells(np.isinf(rewards), "reward", "it must be finite")
+    if per_state:
+        given, wanted = state, np.arange(model.n_states)
+    else:
+        # An action beyond the last goes in a spare slot, where it matches nothing.
+        spare = int(model.rows.action.max()) + 1
+        shape = (model.n_states, spare + 1, model.n_states)
+        given = np.ravel_multi_index((state, action, next_state), shape, mode="clip")
+        wanted = np.ravel_multi_index(model.rows[:3], shape)
+    for wrong, problem in (
+        (~np.asarray(pc.is_in(given, pa.array(wanted))), "the model has no such transition"),
+        (_find(given, given) != np.arange(len(given)), "an earlier row gives this reward already"),
+    ):
+        if wrong.any():
+            sheet.refuse(wrong.argmax(), problem)
+    return np.append(rewards, 0)[_find(wanted, given)]
+
+
+def _find(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Where each key first is, or -1."""
+    return np.asarray(pc.index_in(keys, pa.array(among)).fill_null(-1))
+
+
+def _read_labels(lines: list[str], n_states: int) -> dict[str, list[int]]:
+    """The states that have each label."""
+    declared: dict[str, str] = {}  # what the rows call a label, and its name
+    states: dict[str, list[int]] = {}
+    declaring = False
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line.upper() in ("#DECLARATION", "#END"):
+            declaring = line.upper() == "#DECLARATION"
+        elif not line or line.startswith("#"):
+            continue
+        elif declaring:
+            declared |= {name: name for name in line.split()}
+        elif not declared:
+            declared = dict(re.findall(r'(?<!\S)(\d+)="([^"]*)"', line))
+            if not declared:
+                raise InvalidInputError(
+                    f'line {number}: expected the labels\' names, as 0="init" or after #DECLARATION'
+                )
+        else:
+            state, *keys = line.replace(":", " ", 1).split() or [""]
+            if not _counts([state]) or int(state) >= n_states:
+                raise InvalidInputError(
+                    f"line {number}: the state is {quote(state)}; it must be 0 to {n_states - 1}"
+                )
+            for key in keys:
+                if key not in declared:
+                    raise InvalidInputError(
+                        f"line {number}: the label {quote(key)} is not declared"
+                    )
+                states.setdefault(declared[key], []).append(int(state))
+    if declaring or not declared:
+        raise InvalidInputError("the declaration of the labels is missing, or has no #END")
+    return {name: sorted(set(states.get(name, []))) for name in declared.values()}

@@ -1,0 +1,113 @@
+"""JSON in Gymnasium's form: P[state][action] lists (probability, next state, reward, done)."""
+
+import collections
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO, Unpack
+
+import numpy as np
+import pyarrow as pa
+
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.io import listing
+from jaxbellman.io.paths import open_text, quote
+from jaxbellman.io.sheet import Sheet, cells_of, pc
+from jaxbellman.model.building import Options
+from jaxbellman.model.mdp import MDP
+
+_TABLE, _INITIAL = "P", "initial_state_distrib"  # the attributes of Gymnasium's environments
+_FIELDS = ("probability", "next_state", "reward", "done")
+_FORM = "[probability, next state, reward, terminated]"
+
+
+def read(path: Path, *, encoding: str | None = None, **options: Unpack[Options]) -> MDP:
+    with open_text(path, encoding) as file:
+        table = _parse(file.read())
+    if isinstance(table, dict) and _depth(table.get(_TABLE)) >= 4:
+        options.setdefault("initial", table.get(_INITIAL))
+        table = table[_TABLE]
+    states = [(s, _items(actions, s)) for s, actions in _items(table)]
+    any_action = next((action for _, actions in states for action, _ in actions), None)
+    if any_action is None:
+        raise InvalidInputError(f"there are no transitions; P[state][action] must list {_FORM}")
+    pairs, counts, outcomes = [], [], []
+    for state, actions in states:
+        # A state without actions is terminal, and an action without outcomes is unavailable.
+        for action, listed in actions or [(any_action, [[1, state, 0, True]])]:
+            if not isinstance(listed, list) or not all(map(_is_outcome, listed)):
+                raise InvalidInputError(
+                    f"{_place(state, action)} is {quote(listed)}; it must be a list of {_FORM}"
+                )
+            pairs.append((str(state), str(action)))
+            counts.append(len(listed) or 1)
+            outcomes += listed or [[1, state, -np.inf, False]]
+    pair_of = np.repeat(np.arange(len(pairs)), counts)
+    columns = {name: _as_cells([row[k] for row in outcomes]) for k, name in enumerate(_FIELDS)}
+    for k, name in enumerate(("state", "action")):
+        columns[name] = _as_cells([pair[k] for pair in pairs]).take(pair_of)
+    return listing.from_sheet(Sheet(columns, lambda row: _place(*pairs[pair_of[row]])), **options)
+
+
+def write(mdp: MDP, file: BinaryIO) -> None:
+    states = pa.array(listing.names_of("state", mdp.state_names, mdp.n_states)).to_pylist()
+    actions = pa.array(listing.names_of("action", mdp.action_names, mdp.n_actions)).to_pylist()
+    table: dict[Any, Any] = {state: {} for state in states}
+    rows = zip(*(column.tolist() for column in listing.rows_of(mdp)), strict=True)
+    for state, action, next_state, probability, reward, done in rows:
+        outcomes = table[states[state]].setdefault(actions[action], [])
+        if reward != -np.inf:
+            outcomes.append((probability, states[next_state], reward, done))
+    if (initial := listing.initial_of(mdp)) is not None:
+        table = {_TABLE: table, _INITIAL: initial.tolist()}
+    file.write(json.dumps(table).encode())
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise InvalidInputError(
+            f"line {error.lineno}: this is not JSON at column {error.colno} ({error.msg})"
+        ) from None
+    except (RecursionError, ValueError) as error:
+        raise InvalidInputError(str(error)) from None
+
+
+def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(unique := dict(members)) < len(members):
+        ((key, _),) = collections.Counter(key for key, _ in members).most_common(1)
+        raise ValueError(f"the key {quote(key)} appears twice in one object")
+    return unique
+
+
+def _depth(node: Any, limit: int = 4) -> int:
+    """How far lists and objects nest, up to a limit. A whole table has four levels."""
+    if not limit or not isinstance(node, dict | list):
+        return 0
+    deepest = 0
+    for child in node.values() if isinstance(node, dict) else node:
+        if (deepest := max(deepest, _depth(child, limit - 1))) == limit - 1:
+            break
+    return 1 + deepest
+
+
+def _items(node: Any, *keys: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(node, dict | list):
+        raise InvalidInputError(f"{_place(*keys)} is {quote(node)}; it must be an object or a list")
+    items: Iterable[tuple[Any, Any]] = node.items() if isinstance(node, dict) else enumerate(node)
+    return list(items)
+
+
+def _is_outcome(outcome: Any) -> bool:
+    return type(outcome) is list and len(outcome) == len(_FIELDS)
+
+
+def _as_cells(entries: list[Any]) -> Any:
+    """As text, so that a table's rules for names, numbers and flags hold here too."""
+    texts = [str(entry) if isinstance(entry, str | int | float) else "" for entry in entries]
+    return pc.utf8_trim_whitespace(cells_of(texts))
+
+
+def _place(*keys: Any) -> str:
+    return "P" + "".join(f"[{quote(str(key))}]" for key in keys)

@@ -1,0 +1,78 @@
+"""What every reader and writer does with its file."""
+
+import contextlib
+import difflib
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, TextIO
+
+from jaxbellman.errors import InvalidInputError
+
+AnyPath = str | os.PathLike[str]
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+
+
+class _FileError(InvalidInputError):
+    """The message already names its file."""
+
+
+@contextlib.contextmanager
+def naming(path: AnyPath) -> Iterator[Path]:
+    """Put the file's name before any complaint about its content."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidInputError(f"{path!r} is not a path")
+    try:
+        yield Path(path)
+    except _FileError:
+        raise
+    except InvalidInputError as error:
+        raise _FileError(f"{path}: {error}") from None
+    except UnicodeError as error:
+        raise _FileError(
+            f"{path}: {error}. Save the file as UTF-8 text, or give its encoding, such as "
+            "encoding='cp1252' or 'utf-16'."
+        ) from None
+
+
+def open_text(path: Path, encoding: str | None, newline: str | None = None) -> TextIO:
+    try:
+        return path.open(encoding=encoding or "utf-8-sig", newline=newline)
+    except (LookupError, TypeError):
+        raise InvalidInputError(f"encoding is {encoding!r}, which Python does not know") from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` only once it is whole."""
+    target = path.resolve()  # write through a link, not over it
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        if error.filename:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def quote(text: object) -> str:
+    """Text from a file, short enough for a message."""
+    quoted = repr(text)
+    return quoted if len(quoted) <= 80 else f"{quoted[:77]}..."
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, if one is near."""
+    alike = {name.casefold(): name for name, _ in zip(known, range(10_000), strict=False)}
+    nearest = difflib.get_close_matches(word.casefold()[:80], alike, n=1, cutoff=0.75)
+    return f" Did you mean {quote(alike[nearest[0]])}?" if nearest else ""
