@@ -1,3 +1,5 @@
+from . import io as io
+from . import plot as plot
 from . import policies as policies
 from . import problems as problems
 from .errors import ConvergenceError as ConvergenceError
@@ -5,6 +7,11 @@ from .errors import InvalidInputError as InvalidInputError
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.result import Evaluation as Evaluation
 from .evaluation.result import Status as Status
+from .io import from_mdptoolbox as from_mdptoolbox
+from .io import from_quantecon as from_quantecon
+from .io import load as load
+from .io import load_policies as load_policies
+from .io import save as save
 from .iteration import discounted_return as discounted_return
 from .iteration import induced_chain as induced_chain
 from .iteration import iterate as iterate
