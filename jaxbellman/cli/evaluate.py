@@ -21,10 +21,9 @@ _TRA = Parameter(group=Group("PRISM and Storm files", sort_key=4))
 
 def register(app: cyclopts.App) -> None:
     """Add the command."""
-    app.command(evaluate)
+    app.command(evaluate, default_parameter=Parameter(negative=()))
 
 
-@Parameter(negative=())
 def evaluate(
     model: Path,
     /,
@@ -36,7 +35,7 @@ def evaluate(
     rtol: float = 1e-8,
     terminal: Annotated[list[str] | None, _ANY] = None,
     normalize: Annotated[bool, _ANY] = False,
-    decimal: Annotated[Literal[".", ","] | None, _TEXT] = None,
+    decimal: Annotated[str | None, _TEXT] = None,
     encoding: Annotated[str | None, _TEXT] = None,
     transitions: Annotated[str | None, _NPZ] = None,
     rewards: Annotated[str | None, _NPZ] = None,
@@ -59,7 +58,7 @@ def evaluate(
         rtol: The error allowed, relative to the largest value.
         terminal: A state in which the episode is over. Repeat it for more.
         normalize: Rescale the model's probabilities to sum to 1.
-        decimal: The decimal mark, where a table's numbers do not show it.
+        decimal: The decimal mark (`.` or `,`), where a table's numbers do not show it.
         encoding: The encoding, if it is not UTF-8.
         transitions: The key of the transition probabilities.
         rewards: The key of the rewards.

@@ -7,7 +7,7 @@ import numpy as np
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.model import arguments
 from jaxbellman.model.mdp import MDP
-from jaxbellman.problems.parameters import require_probability, require_size
+from jaxbellman.problems.parameters import generator, require_number, require_probability, require_size
 
 MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1), "stay": (0, 0)}
 FREE, START, WALL, FORBIDDEN, TARGET, GOAL = CELLS = ".S#XTG"
@@ -31,6 +31,13 @@ def grid_world(
     to one side or the other instead.
     """
     cells = read_map(layout)
+    stay = bool(arguments.flags("stay", stay, ()))
+    require_number(
+        step_reward=step_reward,
+        bump_reward=0 if bump_reward is None else bump_reward,
+        forbidden_reward=forbidden_reward,
+        target_reward=target_reward,
+    )
     successors, probabilities, bumped = _moves(cells == WALL, slip, stay)
     flat = cells.ravel()
     prices = np.select(
@@ -61,14 +68,17 @@ def open_grid(height: int, width: int, slip: float = 0.0, seed: int = 0) -> MDP:
     """A grid without walls or goals, whose rewards are uniform on [0, 1)."""
     require_size(height=height, width=width, outcomes=12)
     successors, probabilities, _ = _moves(np.zeros((height, width), bool), slip, stay=False)
-    rewards = np.random.default_rng(seed).random(successors.shape[:2])
+    rewards = generator(seed).random(successors.shape[:2])
     return MDP.from_successors(successors, probabilities, rewards, action_names=list(MOVES)[:4])
 
 
 def read_map(layout: str | Sequence[str]) -> np.ndarray:
     """The cells as characters [height, width]. Blanks and letter case do not matter."""
     lines = layout.splitlines() if isinstance(layout, str) else layout
-    rows = [row for line in lines if (row := "".join(line.split()).upper())]
+    try:
+        rows = [row for line in lines if (row := "".join("".join(line).split()).upper())]
+    except TypeError:
+        raise InvalidInputError("the map must be text, or a list of its rows") from None
     if not rows:
         raise InvalidInputError("the map is empty")
     for index, row in enumerate(rows):

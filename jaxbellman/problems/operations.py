@@ -1,12 +1,14 @@
 """Queues and inventories. Their rewards are costs, with the sign turned."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
-import scipy.special
 
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.model import arguments
 from jaxbellman.model.mdp import MDP
-from jaxbellman.problems.parameters import require_probability, require_size
+from jaxbellman.problems.parameters import require_number, require_probability, require_size
 
 
 def queue(
@@ -20,9 +22,11 @@ def queue(
 
     A step costs `holding_cost` for each job, plus `service_cost` times the rate cubed.
     """
-    require_size(n_states=n_states, service_rates=len(service_rates), outcomes=3)
-    rates = np.asarray(service_rates, float)
-    require_probability(arrival=arrival, **{"arrival + service rate": arrival + rates.max()})
+    rates = arguments.concrete("service_rates", service_rates).astype(float).ravel()
+    require_size(n_states=n_states, outcomes=3, **{"the number of service_rates": len(rates)})
+    require_probability(arrival=arrival, **{"a service rate": float(rates.min())})
+    require_probability(**{"arrival + service rate": float(arrival + rates.max())})
+    require_number(holding_cost=holding_cost, service_cost=service_cost)
     jobs = np.arange(n_states)
     shape = (n_states, len(rates), 3)
     successors = np.clip(jobs[:, None, None] + np.array([1, -1, 0]), 0, n_states - 1)
@@ -38,12 +42,16 @@ def tandem_queue(
 ) -> MDP:
     """Stations in a row, each with room for `capacity` jobs; a full one blocks the one before.
 
-    The action picks the one station that serves at the fast rate. Each job costs 1 a step.
+    The action picks the one station that serves at the fast rate. A step is one arrival or one
+    service, drawn in proportion to the rates, and costs 1 for each job.
     """
     require_size(capacity=capacity, n_stations=n_stations)
-    sizes = (capacity + 1,) * n_stations
-    require_size(n_states=(capacity + 1) ** n_stations, outcomes=n_stations * (n_stations + 2))
+    n_states = (int(capacity) + 1) ** min(int(n_stations), 64)  # no more could fit
+    require_size(n_states=n_states, outcomes=n_stations * (n_stations + 2))
     require_probability(arrival=arrival, slow=slow, fast=fast)
+    if not arrival + fast:
+        raise InvalidInputError("arrival and fast are both 0; at least one must be above 0")
+    sizes = (capacity + 1,) * n_stations
     jobs = np.indices(sizes).reshape(n_stations, -1).T
     # The events: an arrival, and a service at each station.
     moves = np.eye(n_stations + 1, n_stations, dtype=int) - np.eye(
@@ -79,12 +87,16 @@ def inventory(
     Demand is Binomial(`max_demand`, 1/2), and what cannot be met is lost.
     """
     require_size(capacity=capacity, max_order=max_order, max_demand=max_demand)
+    require_number(
+        price=price, unit_cost=unit_cost, order_cost=order_cost, holding_cost=holding_cost
+    )
     stock, order, demand = np.ogrid[: capacity + 1, : max_order + 1, : max_demand + 1]
     on_hand = stock + order
     sold = np.minimum(on_hand, demand)
     left = np.minimum(on_hand - sold, capacity)
     profit = price * sold - unit_cost * order - order_cost * (order > 0) - holding_cost * left
-    probabilities = np.broadcast_to(
-        scipy.special.binom(max_demand, demand) * 0.5**max_demand, left.shape
-    )
+    # In whole numbers, as the coefficients overflow a float from a demand of about 1,000.
+    n = int(max_demand)
+    ways = itertools.accumulate(range(n), lambda ways, k: ways * (n - k) // (k + 1), initial=1)
+    probabilities = np.broadcast_to([count / (1 << n) for count in ways], left.shape)
     return MDP.from_successors(left, probabilities, profit, available=on_hand[..., 0] <= capacity)

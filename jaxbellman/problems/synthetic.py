@@ -2,15 +2,16 @@
 
 import numpy as np
 
+from jaxbellman.errors import InvalidInputError
 from jaxbellman.model.mdp import MDP
 from jaxbellman.numerics import threads
-from jaxbellman.problems.parameters import require_probability, require_size
+from jaxbellman.problems.parameters import generator, require_number, require_probability, require_size
 
 
 def garnet(n_states: int, n_actions: int = 4, n_outcomes: int = 5, seed: int = 0) -> MDP:
-    """Random successors with Dirichlet(1) probabilities, and rewards uniform on [0, 1)."""
+    """Random successors, which may repeat, with Dirichlet(1) probabilities and rewards in [0, 1)."""
     require_size(n_states=n_states, n_actions=n_actions, n_outcomes=n_outcomes)
-    rng = np.random.default_rng(seed)
+    rng = generator(seed)
     shape = (n_states, n_actions, n_outcomes)
     successors = rng.integers(n_states, size=shape, dtype=np.int32)
     probabilities = rng.dirichlet(np.ones(n_outcomes), shape[:2])
@@ -21,13 +22,18 @@ def random_dense(
     n_states: int, n_actions: int = 4, concentration: float = 1.0, seed: int = 0
 ) -> MDP:
     """Dirichlet rows over all states, and rewards uniform on [0, 1)."""
+    require_size(n_states=n_states)
+    # A dense entry takes a third of the memory of a listed outcome.
     require_size(n_states=n_states, n_actions=n_actions, n_outcomes=max(1, n_states // 3))
-    rng = np.random.default_rng(seed)
+    require_number(concentration=concentration)
+    if concentration <= 0:
+        raise InvalidInputError(f"concentration is {concentration}; it must be above 0")
+    rng = generator(seed)
     transitions = np.empty((n_states, n_actions, n_states))
 
     def draw(part: tuple[np.ndarray, np.random.Generator]) -> None:
-        rows, generator = part
-        rows[:] = generator.dirichlet(np.full(n_states, concentration), rows.shape[:2])
+        rows, stream = part
+        rows[:] = stream.dirichlet(np.full(n_states, concentration), rows.shape[:2])
 
     threads.for_each(draw, list(zip(np.array_split(transitions, 64), rng.spawn(64), strict=True)))
     return MDP.from_dense(transitions, rng.random((n_states, n_actions)))

@@ -5,7 +5,7 @@ import numpy as np
 from jaxbellman.model import arguments
 from jaxbellman.model.mdp import MDP
 from jaxbellman.problems.grids import grid_world
-from jaxbellman.problems.parameters import require_probability, require_size
+from jaxbellman.problems.parameters import require_number, require_probability, require_size
 
 
 def zhao_grid_2x2() -> MDP:
@@ -74,6 +74,7 @@ def forest(
     """The forest management example of the MDP Toolbox. The rewards are those of the oldest state."""
     require_size(n_states=arguments.count("n_states", n_states, least=2), outcomes=4)
     require_probability(fire=fire)
+    require_number(wait_reward=wait_reward, cut_reward=cut_reward)
     successors = np.zeros((n_states, 2, 2), int)
     successors[:, 0, 1] = np.minimum(np.arange(n_states) + 1, n_states - 1)
     probabilities = np.broadcast_to([[fire, 1 - fire], [1, 0]], successors.shape)

@@ -1,0 +1,244 @@
+"""Pictures. Each function draws on the Matplotlib axes `ax`, or on new ones, and returns them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import jaxbellman as jb
+from jaxbellman import inputs
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.extras import import_extra
+from jaxbellman.model import arguments
+from jaxbellman.problems import grids
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["convergence", "grid_values", "returns", "value_polytope"]
+
+_MOST_CELLS_WITH_NUMBERS = 12  # along a side
+_MOST_CELLS_WITH_ARROWS = 64
+_MOST_NAMED_POLICIES = 10
+_MOST_CORNERS = 256
+_OUTLINES = {grids.FORBIDDEN: "tab:red", grids.TARGET: "tab:green", grids.GOAL: "tab:green"}
+
+
+def grid_values(
+    layout: str | Sequence[str] | tuple[int, int],
+    values: Any,
+    policy: Any = None,
+    *,
+    actions: Sequence[str] = tuple(grids.MOVES),
+    ax: Axes | None = None,
+) -> Axes:
+    """Values [S] on a grid, given as a text map or (height, width), with a policy's arrows.
+
+    An arrow's length is its action's probability. `actions` gives the direction of each action.
+    """
+    cells = _read_cells(layout)
+    values = arguments.concrete("values", values)
+    arguments.require_shape("values", values, (cells.size,), cells.shape)
+    values = values.reshape(cells.shape).astype(float)
+    acts = ~np.isin(cells, [grids.WALL, grids.GOAL])
+    chances = None if policy is None else _read_chances(policy, acts.ravel(), actions)
+
+    ax = _axes(ax)
+    matplotlib = import_extra("matplotlib", "plot")
+    colours = matplotlib.colormaps["viridis"].with_extremes(bad="0.8")
+    image = ax.imshow(np.ma.masked_where(cells == grids.WALL, values), cmap=colours)
+    ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label="value")
+    ax.set(xticks=[], yticks=[])
+    if max(cells.shape) > _MOST_CELLS_WITH_ARROWS:
+        return ax
+    # Light ink on dark cells, and dark ink on light ones.
+    brightness = image.to_rgba(np.ma.masked_invalid(values))[..., :3] @ [0.3, 0.6, 0.1]
+    ink = np.where(brightness < 0.55, "white", "black")
+    for (row, column), cell in np.ndenumerate(cells):
+        if cell in _OUTLINES:
+            corner = (column - 0.47, row - 0.47)
+            style = {"fill": False, "edgecolor": _OUTLINES[cell], "linewidth": 2}
+            ax.add_patch(matplotlib.patches.Rectangle(corner, 0.94, 0.94, **style))
+    numbered = max(cells.shape) <= _MOST_CELLS_WITH_NUMBERS
+    if numbered:
+        size = min(10, 72 / max(cells.shape))
+        drop = 0 if chances is None else 0.3
+        for row, column in np.argwhere(cells != grids.WALL):
+            text, colour = f"{values[row, column]:z.3g}", ink[row, column]
+            ax.text(column, row + drop, text, color=colour, size=size, ha="center", va="center")
+    if chances is not None:
+        _draw_arrows(ax, chances, actions, ink, lift=0.14 if numbered else 0)
+    return ax
+
+
+def convergence(
+    mdp: jb.MDP,
+    policy: Any,
+    gamma: float,
+    steps: int = 100,
+    *,
+    in_place: bool = False,
+    ax: Axes | None = None,
+) -> Axes:
+    """The error of each sweep from zero, beside the bound that can be known when it is made."""
+    gamma = _one_gamma(gamma)
+    if gamma == 1 or inputs.policies(mdp, policy)[1]:
+        raise InvalidInputError("convergence draws one policy, at a gamma below 1")
+    history = np.asarray(jb.iterate(mdp, policy, gamma, steps, in_place=in_place))
+    exact = np.asarray(jb.evaluate(mdp, policy, gamma, rtol=1e-14, throw=False).values)
+    errors = np.abs(history - exact).max(axis=1)
+    changes = np.abs(np.diff(history, axis=0)).max(axis=1)
+    sweeps = np.arange(steps + 1)
+
+    ax = _axes(ax)
+    ax.plot(sweeps, errors, linewidth=2.5, label=r"error, $\|v_k - v_\pi\|_\infty$")
+    label = r"bound, $\frac{\gamma}{1-\gamma}\|v_k - v_{k-1}\|_\infty$"
+    ax.plot(sweeps[1:], gamma / (1 - gamma) * changes, "--", label=label)
+    label = r"last change, $\|v_k - v_{k-1}\|_\infty$"
+    ax.plot(sweeps[1:], changes, ":", color="0.4", label=label)
+    if errors.any():
+        ax.set_yscale("log", nonpositive="mask")
+    ax.set(xlabel="sweep $k$", ylabel="largest over the states")
+    ax.legend(frameon=False)
+    return ax
+
+
+def returns(
+    mdp: jb.MDP,
+    policies: Any,
+    gammas: Any = None,
+    *,
+    labels: Sequence[str] | None = None,
+    scaled: bool = False,
+    ax: Axes | None = None,
+) -> Axes:
+    """Expected return against gamma. For up to ten policies, marks show where two change order.
+
+    `scaled` multiplies by 1 - gamma, which keeps returns that grow without bound in the picture.
+    """
+    policies, batch = inputs.policies(mdp, policies)
+    policies = np.asarray(policies).reshape(-1, *policies.shape[len(batch) :])
+    gammas = np.sort(inputs.gammas(np.linspace(0, 0.99, 100) if gammas is None else gammas), None)
+    if not len(policies) or not len(gammas):
+        raise InvalidInputError("there must be at least one policy and one gamma to draw")
+    labels = [f"policy {n}" for n in range(len(policies))] if labels is None else labels
+    if len(labels) != len(policies):
+        raise InvalidInputError(f"there are {len(labels)} labels for {len(policies)} policies")
+
+    def heights(gammas: np.ndarray) -> np.ndarray:
+        found = np.asarray(jb.evaluate(mdp, policies, gammas).expected_return)
+        return found * (1 - gammas) if scaled else found
+
+    curves = heights(gammas)
+    ax = _axes(ax)
+    ax.set(xlabel=r"$\gamma$", ylabel=r"$(1-\gamma)\,\times$ " * scaled + "expected return")
+    if len(policies) > _MOST_NAMED_POLICIES:
+        ax.plot(gammas, curves.T, color="tab:blue", linewidth=0.6, alpha=0.4)
+        return ax
+    legend = ax.legend(ax.plot(gammas, curves.T), list(map(str, labels)), frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    marks = [
+        (first, gamma)
+        for first, second in itertools.combinations(range(len(policies)), 2)
+        for gamma in jb.crossings(mdp, policies[first], policies[second])
+        if gammas[0] <= gamma <= gammas[-1]
+    ]
+    if marks:
+        which, where = map(np.array, zip(*marks, strict=True))
+        levels = heights(where)[which, np.arange(len(marks))]
+        ax.scatter(where, levels, facecolor="white", edgecolor="black", zorder=3)
+        for point in zip(where, levels, strict=True):
+            ax.annotate(f"{point[0]:.3f}", point, (0, 8), textcoords="offset points", ha="center")
+    return ax
+
+
+def value_polytope(
+    mdp: jb.MDP,
+    gamma: float,
+    states: tuple[int, int] = (0, 1),
+    *,
+    count: int = 20_000,
+    seed: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """The values in two states of `count` random policies, and of the deterministic ones if few.
+
+    Policies that differ in one state alone have values on a line, which is drawn between those.
+    """
+    gamma = _one_gamma(gamma)
+    pair = arguments.indices("states", states, inputs.model(mdp).n_states)
+    arguments.require_shape("states", pair, (2,))
+
+    def points(policies: Any) -> np.ndarray:
+        return np.asarray(jb.evaluate(mdp, policies, gamma).values)[:, pair]
+
+    cloud = points(jb.policies.dirichlet(mdp, count, seed, concentration=0.5))
+    ax = _axes(ax)
+    ax.scatter(*cloud.T, s=2, alpha=0.3, linewidths=0, rasterized=True, label="random policies")
+    if jb.policies.count_deterministic(mdp) <= _MOST_CORNERS:
+        actions = jb.policies.all_deterministic(mdp)
+        corners = points(jb.policies.one_hot(actions, mdp.n_actions))
+        neighbours = np.argwhere(np.triu((actions[:, None] != actions).sum(axis=2) == 1))
+        ax.plot(*corners[neighbours].T, color="0.25", linewidth=0.7)
+        ax.scatter(*corners.T, color="tab:red", zorder=3, label="deterministic policies")
+    for handle in ax.legend(frameon=False).legend_handles:
+        handle.set(alpha=1, sizes=[25])  # pyright: ignore[reportOptionalMemberAccess]
+    ax.set_xlabel(f"value of {mdp.structure.place(pair[0])}", parse_math=False)
+    ax.set_ylabel(f"value of {mdp.structure.place(pair[1])}", parse_math=False)
+    return ax
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return ax or import_extra("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
+
+
+def _one_gamma(given: Any) -> float:
+    gamma = inputs.gammas(given)
+    arguments.require_shape("gamma", gamma, ())
+    return float(gamma)
+
+
+def _read_cells(layout: Any) -> np.ndarray:
+    match layout:
+        case [int() | np.integer() as height, width]:
+            shape = arguments.count("height", height), arguments.count("width", width)
+            return np.broadcast_to(grids.FREE, shape)
+        case _:
+            return grids.read_map(layout)
+
+
+def _read_chances(policy: Any, acts: np.ndarray, actions: Sequence[str]) -> np.ndarray:
+    """Probabilities [S, A], which are zero in the cells where nothing is chosen."""
+    if unknown := set(actions) - grids.MOVES.keys():
+        raise InvalidInputError(f"the action {min(unknown)!r} is none of {', '.join(grids.MOVES)}")
+    policy = arguments.concrete("policy", policy)
+    if policy.shape == acts.shape:
+        policy = jb.policies.one_hot(np.where(acts, policy, 0), len(actions))
+    if policy.ndim != 2 or len(policy) != len(acts) or policy.shape[1] > len(actions):
+        raise InvalidInputError(
+            f"policy has shape {policy.shape}; expected actions [{len(acts)}], or probabilities "
+            f"[{len(acts)}, A] for at most {len(actions)} actions"
+        )
+    return np.where(acts[:, None], policy, 0)
+
+
+def _draw_arrows(
+    ax: Axes, chances: np.ndarray, actions: Sequence[str], ink: np.ndarray, lift: float
+) -> None:
+    state, action = np.nonzero(chances > 0.02)
+    row, column = np.divmod(state, ink.shape[1])
+    down, right = np.array([grids.MOVES[name] for name in actions])[action].T
+    chance, colour, moves = chances[state, action], ink.ravel()[state], (down != 0) | (right != 0)
+    # A lone arrow is centred; several start from the centre, and the likelier are longer.
+    length, back = 0.12 + (0.4 - lift / 2) * chance, np.where(chance > 0.98, 0.5, 0)
+    across, along = right * length, down * length
+    arrows = np.array([column - back * across, row - lift - back * along, across, along])
+    if moves.any():
+        in_cells = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "xy", "width": 0.04}
+        ax.quiver(*arrows[:, moves], color=colour[moves], headlength=4, headaxislength=3.6, headwidth=4, **in_cells)
+    sizes = chance[~moves] * min(80, 2000 / max(ink.shape) ** 2)
+    ax.scatter(column[~moves], row[~moves] - lift, sizes, "none", edgecolors=colour[~moves])
