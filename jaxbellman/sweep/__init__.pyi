@@ -1,0 +1,3 @@
+from .results import Results as Results
+from .results import load_results as load_results
+from .runner import run as run

@@ -1,0 +1,99 @@
+"""Evaluate the chunks of one variant on all local devices."""
+
+import functools
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+
+import jaxbellman as jb
+from jaxbellman.evaluation.evaluate import evaluate
+from jaxbellman.numerics.arrays import AnyArray
+from jaxbellman.operators import q_values
+from jaxbellman.sweep.manifest import Chunk, Variant
+from jaxbellman.sweep.plan import Plan
+
+Columns = dict[str, np.ndarray]  # each is [policies, gammas, ...]
+
+
+class Worker:
+    def __init__(self, plan: Plan, index: int, variant: Variant) -> None:
+        self.mdp, self.family = plan.build(index)
+        self.devices, self.output = plan.devices, plan.config.output
+        self.gammas = np.array(plan.gammas)
+        self.options = msgspec.structs.asdict(plan.config.solver)
+        self.batch = plan.batch(variant)
+
+    def evaluate(self, chunk: Chunk) -> tuple[Columns, str]:
+        """The chunk's columns, on the host, and the method that ran."""
+        end, parts, method = chunk.first + chunk.size, [], ""
+        with jax.enable_x64(True), jax.default_device(self.devices[0]):
+            for first in range(chunk.first, end, self.batch):
+                columns, method = self._solve(self._policies(first))
+                size = min(self.batch, end - first)
+                parts.append({name: column[:size] for name, column in columns.items()})
+        if len(parts) == 1:
+            return parts[0], method
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, method
+
+    def _policies(self, first: int) -> AnyArray:
+        """At least a batch, and always of one shape, so that nothing compiles twice."""
+        devices = self.devices[: self.batch]
+        share = -(-self.batch // len(devices))
+        if self.mdp.n_states == self.mdp.n_actions in (share, share * len(devices)):
+            share += 1  # or else integer actions could be taken for one one-hot policy
+        shards = [self._shard(first + k * share, share, d) for k, d in enumerate(devices)]
+        if len(shards) == 1:
+            return shards[0]
+        mesh = jax.sharding.Mesh(np.array(devices), "policies")
+        return jax.make_array_from_single_device_arrays(
+            (share * len(devices), *shards[0].shape[1:]),
+            jax.NamedSharding(mesh, jax.P("policies")),
+            jax.device_put(shards, devices),
+        )
+
+    def _shard(self, first: int, size: int, device: Any) -> AnyArray:
+        with jax.default_device(device):
+            shard = self.family.take(min(first, self.family.size - 1), size)
+        if len(shard) == size:
+            return shard
+        return np.asarray(shard)[np.minimum(np.arange(size), len(shard) - 1)]
+
+    def _solve(self, policies: AnyArray) -> tuple[Columns, str]:
+        result = evaluate(self.mdp, policies, self.gammas, throw=False, **self.options)
+        wanted = {
+            "expected_return": result.expected_return,
+            "error_bound": result.error_bound,
+            "status": result.status,
+        }
+        if self.output.values:
+            wanted["values"] = result.values
+        if self.output.q:
+            wanted["q"] = q_values(self.mdp, self.gammas, result.values)
+        columns = jax.device_get(wanted)
+        if self.output.regret:
+            with np.errstate(invalid="ignore"):
+                columns["regret"] = self._optimal_returns - columns["expected_return"]
+        if self.output.variance:
+            spread = jb.return_variance(
+                self.mdp, policies, self.gammas, throw=False, **self.options
+            )
+            columns["status"] = np.maximum(columns["status"], np.asarray(spread.status))
+            columns["variance"] = np.asarray(
+                _total_variance(self.mdp.initial, result, spread.expected_return)
+            )
+            if self.output.values:
+                columns["state_variance"] = np.asarray(spread.values)
+        return columns, result.method
+
+    @functools.cached_property
+    def _optimal_returns(self) -> np.ndarray:
+        return np.asarray(jb.optimize(self.mdp, self.gammas).expected_return)
+
+
+@jax.jit
+def _total_variance(initial: Any, result: Any, within: Any) -> jax.Array:
+    """The variance from each start, averaged, plus that of the value over the starts."""
+    deviations = jax.numpy.where(initial > 0, result.values - result.expected_return[..., None], 0)
+    return within + deviations**2 @ initial

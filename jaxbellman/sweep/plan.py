@@ -1,0 +1,164 @@
+"""Check a whole config before any work, and size that work for the devices."""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import msgspec
+
+from jaxbellman import inputs
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.model.mdp import MDP
+from jaxbellman.numerics import memory, threads
+from jaxbellman.numerics.arrays import power_of_two_below
+from jaxbellman.solvers.choice import METHODS
+from jaxbellman.sweep import sources
+from jaxbellman.sweep.config import Config
+from jaxbellman.sweep.manifest import FORMAT_VERSION, Manifest, Variant
+from jaxbellman.sweep.sources import Family
+
+Device = Literal["auto", "cpu", "gpu"]
+
+MOST_CHUNKS = 1_000_000
+_CORE_BYTES = 1 << 25  # of a batch: enough to hide each call's overhead, and little to lose
+_GPU_BYTES = 1 << 30
+_LEAST_BATCH = 8  # policies for each core, as the solvers work on several at once
+_MOST_WRITERS = 8
+_ROW_BYTES = 17  # on disk, where all but the return and its bound pack to almost nothing
+_FILE_BYTES = 3000
+
+
+def find_devices(device: Device) -> list[Any]:
+    if device not in ("auto", "cpu", "gpu"):
+        raise InvalidInputError(f"device is {device!r}; it must be auto, cpu or gpu")
+    try:
+        return jax.local_devices(backend=None if device == "auto" else device)
+    except RuntimeError as error:
+        raise InvalidInputError(
+            f"device is {device}, but JAX finds no {device.upper()} ({error}). An NVIDIA card "
+            "needs jaxbellman's 'cuda' extra."
+        ) from None
+
+
+class Plan:
+    """A sweep that is ready to start."""
+
+    def __init__(self, config: Config, base: Path, folder: Path, devices: list[Any]) -> None:
+        self.config, self.base, self.folder, self.devices = config, base, folder, devices
+        self.gammas = config.gammas.resolve()
+        self.points = config.points()
+        self._last_model: tuple[bytes, MDP, str] | None = None
+        self.build = functools.lru_cache(1)(self._build)
+
+        inputs.gammas(self.gammas)
+        if config.solver.method not in METHODS:
+            raise InvalidInputError(
+                f"solver.method is {config.solver.method!r}; it must be one of {', '.join(METHODS)}"
+            )
+        hashes: dict[str, str] = {}
+        for point in self.points:
+            for key, path in sources.input_files(config.at(point)).items():
+                with sources.blaming(key):
+                    hashes[path] = hashes.get(path) or sources.hash_file(sources.locate(base, path))
+        variants = [self._describe(index) for index in range(len(self.points))]
+        relative = os.path.relpath(base.resolve(), folder.resolve())
+        self.manifest = Manifest(FORMAT_VERSION, config, relative, hashes, variants)
+
+    def _build(self, index: int) -> tuple[MDP, Family]:
+        """Only one variant is held at a time, so that memory does not grow with the grid."""
+        config = self.config.at(self.points[index])
+        key = msgspec.json.encode(config.model)
+        with jax.default_device(self.devices[0]):
+            if not self._last_model or self._last_model[0] != key:
+                mdp = sources.build_model(config.model, self.base)
+                self._last_model = key, mdp, sources.hash_model(mdp)
+            mdp = self._last_model[1]
+            return mdp, sources.build_policies(config, mdp, self.base)
+
+    def _describe(self, index: int) -> Variant:
+        mdp, family = self.build(index)
+        assert self._last_model
+        variant = Variant(
+            self.points[index],
+            mdp.n_states,
+            mdp.n_actions,
+            family.size,
+            chunk=min(family.size, self.config.output.chunk or family.size),
+            model_sha256=self._last_model[2],
+        )
+        if self.config.output.chunk:
+            return variant
+        return msgspec.structs.replace(variant, chunk=self.batch(variant))
+
+    def batch(self, variant: Variant) -> int:
+        """Policies in one call, on all devices together. A chunk from larger ones takes several."""
+        device, each = self.devices[0], self._working_bytes(variant)
+        if device.platform == "cpu":
+            size = threads.n_cores() * max(_LEAST_BATCH, _CORE_BYTES // each)
+            size = power_of_two_below(min(size, max(_GPU_BYTES // each, _LEAST_BATCH)))
+        else:
+            size = len(self.devices) * power_of_two_below(max(_LEAST_BATCH, _GPU_BYTES // each))
+        # Free memory decides only where it must, so that a resumed run batches as the first did.
+        while size > 1 and size * each > len(self.devices) * memory.free_bytes(device) / 4:
+            size //= 2
+        n_batches = -(-variant.chunk // size)
+        return -(-variant.chunk // n_batches)
+
+    def _working_bytes(self, variant: Variant) -> int:
+        """For one policy: itself, its values and whatever else is stored."""
+        per_pair = 8 * variant.n_states + self._extra_bytes(variant)
+        return 8 * variant.n_states * variant.n_actions + len(self.gammas) * (per_pair + 64)
+
+    def _extra_bytes(self, variant: Variant) -> int:
+        output = self.config.output
+        per_state = output.values * (1 + output.variance) + output.q * variant.n_actions
+        return 8 * (variant.n_states * per_state + output.variance + output.regret)
+
+    def file_bytes(self, variant: Variant, n_policies: int) -> int:
+        return _FILE_BYTES + n_policies * len(self.gammas) * (
+            _ROW_BYTES + self._extra_bytes(variant)
+        )
+
+    def n_writers(self, variants: list[Variant]) -> int:
+        """Each holds one chunk in memory."""
+        largest = max(self.file_bytes(variant, variant.chunk) for variant in variants)
+        fit = memory.free_bytes() // (16 * largest)
+        return max(1, min(threads.n_cores(), _MOST_WRITERS, fit))
+
+    def memory_bytes(self) -> int:
+        """Roughly, for the batch being solved and the chunks being written."""
+        variants = self.manifest.variants
+        in_flight = 3 * (self.n_writers(variants) + 1)
+        return max(
+            2 * self.batch(variant) * self._working_bytes(variant)
+            + min(in_flight, 3 * variant.n_chunks) * self.file_bytes(variant, variant.chunk)
+            for variant in variants
+        )
+
+    def disk_bytes(self) -> int:
+        return sum(
+            self.file_bytes(variant, variant.n_policies) + _FILE_BYTES * (variant.n_chunks - 1)
+            for variant in self.manifest.variants
+        )
+
+    def free_disk_bytes(self) -> int:
+        folder = self.folder.resolve()
+        return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+
+    def require_room(self) -> None:
+        stored = sum(path.stat().st_size for path in self.folder.glob("results/*.parquet"))
+        needed, free = self.disk_bytes() - stored, self.free_disk_bytes()
+        if needed > free + stored // 10:  # the size is an estimate
+            raise InvalidInputError(
+                f"{self.manifest.n_pairs:,} pairs need {needed / 1e9:,.1f} GB more in "
+                f"{self.folder}, but only {free / 1e9:,.1f} GB is free"
+            )
+        if (n_chunks := sum(v.n_chunks for v in self.manifest.variants)) > MOST_CHUNKS:
+            raise InvalidInputError(
+                f"the results would be {n_chunks:,} files, and the most is {MOST_CHUNKS:,}: "
+                "raise output.chunk"
+            )
+        memory.require(self.memory_bytes(), "This sweep", "Lower output.chunk, or store less.")

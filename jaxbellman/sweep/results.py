@@ -1,0 +1,129 @@
+"""Read a results folder. Only `model` and `policy` need JAX."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.sweep import store
+from jaxbellman.sweep.config import Config
+from jaxbellman.sweep.manifest import Chunk, Manifest, read_manifest
+from jaxbellman.sweep.summary import COLUMNS, Summary, add_to, columns_of, summarise
+
+if TYPE_CHECKING:
+    from jaxbellman.model.mdp import MDP
+
+
+class Results:
+    """The stored pairs of a sweep. Nothing is read until it is asked for."""
+
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        partial: bool = False,
+        summaries: dict[int, Summary] | None = None,
+    ) -> None:
+        self.folder, self.manifest, self.partial = folder, manifest, partial
+        self._summaries = summaries
+
+    @property
+    def gammas(self) -> np.ndarray:
+        return np.array(self.manifest.gammas)
+
+    def chunks(
+        self, columns: Sequence[str] | None = None, variant: int | None = None
+    ) -> Iterator[tuple[Chunk, pa.Table, str]]:
+        """One file at a time, with its place and its method, for results larger than memory."""
+        for chunk in self.manifest.chunks():
+            if variant not in (None, chunk.variant):
+                continue
+            if stored := store.read_chunk(self.folder, self.manifest, chunk, columns):
+                yield chunk, *stored
+            elif not self.partial:
+                raise _unfinished(chunk.path(self.folder), "is damaged or missing")
+
+    def table(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """One row for each pair, ordered by variant, policy and gamma."""
+        tables = [table for _, table, _ in self.chunks(columns)]
+        if not tables:
+            raise InvalidInputError(f"{self.folder} holds no results yet")
+        if unknown := set(columns or ()) - set(tables[0].column_names):
+            raise InvalidInputError(f"{self.folder} has no column {min(unknown)!r}")
+        return pa.concat_tables(tables).replace_schema_metadata()
+
+    @property
+    def summaries(self) -> dict[int, Summary]:
+        """For each variant that has any results."""
+        if self._summaries is None:
+            summaries: dict[int, Summary] = {}
+            for chunk, table, method in self.chunks(COLUMNS):
+                add_to(summaries, chunk.variant, summarise(chunk, columns_of(chunk, table), method))
+            self._summaries = summaries
+        return self._summaries
+
+    @property
+    def failures(self) -> Counter[str]:
+        """How many pairs did not converge, by their status."""
+        return sum((summary.failures for summary in self.summaries.values()), Counter())
+
+    def model(self, variant: int = 0) -> "MDP":
+        """The model, built again. It is refused if it is no longer the one that was evaluated."""
+        from jaxbellman.sweep import sources
+
+        mdp = sources.build_model(self._config(variant).model, self._base)
+        if sources.hash_model(mdp) != self.manifest.variants[variant].model_sha256:
+            raise InvalidInputError("the same config now builds a different model")
+        return mdp
+
+    def policy(self, index: int, variant: int = 0) -> np.ndarray:
+        """Policy number `index`, made again: probabilities [S, A] or actions [S]."""
+        from jaxbellman.sweep import sources
+
+        family = sources.build_policies(self._config(variant), self.model(variant), self._base)
+        return np.array(family.take(_index("index", index, family.size), 1)[0])
+
+    @property
+    def _base(self) -> Path:
+        return Path(os.path.normpath(self.folder.resolve() / self.manifest.base))
+
+    def _config(self, variant: int) -> Config:
+        from jaxbellman.sweep import sources
+
+        variants = self.manifest.variants
+        config = self.manifest.config.at(variants[_index("variant", variant, len(variants))].point)
+        for path in sources.input_files(config).values():
+            digest = sources.hash_file(sources.locate(self._base, path))
+            if digest != self.manifest.input_sha256[path]:
+                raise InvalidInputError(f"the input file {path} has changed since the sweep")
+        return config
+
+    def __repr__(self) -> str:
+        return f"Results({str(self.folder)!r}, n_pairs={self.manifest.n_pairs})"
+
+
+def load_results(folder: str | os.PathLike[str], *, partial: bool = False) -> Results:
+    """Open the folder of a sweep. An unfinished one is refused, unless `partial` is set."""
+    folder = Path(folder)
+    manifest = read_manifest(folder)
+    for chunk in () if partial else manifest.chunks():
+        if not chunk.path(folder).exists():
+            raise _unfinished(chunk.path(folder), "is missing")
+    return Results(folder, manifest, partial)
+
+
+def _unfinished(path: Path, fault: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"{path} {fault}. Run the sweep again to finish it, or pass partial=True for the rest."
+    )
+
+
+def _index(name: str, given: Any, limit: int) -> int:
+    if not isinstance(given, int | np.integer) or not 0 <= given < limit:
+        raise InvalidInputError(f"{name} is {given!r}; it must be from 0 to {limit - 1}")
+    return int(given)

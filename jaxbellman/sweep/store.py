@@ -1,0 +1,161 @@
+"""The files of a results folder. Each appears whole or not at all."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.sweep.manifest import MANIFEST, Chunk, Manifest, read_manifest
+
+# Stored by name, in the order of `Status`.
+STATUSES = (
+    "converged",
+    "step_limit",
+    "precision_limit",
+    "invalid_model",
+    "invalid_policy",
+    "invalid_gamma",
+)
+_SCRATCH = ".jaxbellman-partial"
+
+
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The system drops the lock when this process ends, however it ends."""
+    import fcntl  # Windows has none, but can still read results
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InvalidInputError(
+                f"another sweep is running in {folder}. Wait for it, or choose another folder."
+            ) from None
+        try:
+            yield
+        finally:
+            shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+
+
+def reconcile(folder: Path, planned: Manifest) -> Manifest:
+    """The manifest to go on with: that of an earlier run keeps its chunk boundaries."""
+    if not (folder / MANIFEST).exists():
+        if any(folder.glob("results/*")):
+            raise InvalidInputError(
+                f"{folder / 'results'} holds files, but there is no {MANIFEST} to say what they "
+                "are. Choose another folder."
+            )
+        return planned
+    stored = read_manifest(folder)
+    if difference := stored.difference(planned):
+        raise InvalidInputError(
+            f"{folder} holds a different sweep: {difference}. Choose another folder with --out."
+        )
+    return msgspec.structs.replace(stored, base=planned.base)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    publish(folder, folder / MANIFEST, lambda scratch: scratch.write_bytes(manifest.encode()))
+    (folder / "results").mkdir(exist_ok=True)
+
+
+def publish(folder: Path, path: Path, write: Callable[[Path], Any]) -> None:
+    """Write aside, flush to the disk, and only then rename."""
+    scratch = folder / _SCRATCH / uuid.uuid4().hex
+    try:
+        scratch.parent.mkdir(exist_ok=True)
+        write(scratch)
+        with scratch.open("r+b") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise OSError(
+            f"cannot write {path}: {error}. What is stored is safe; run again to resume."
+        ) from error
+
+
+def write_chunk(
+    folder: Path, manifest: Manifest, chunk: Chunk, columns: dict[str, np.ndarray], method: str
+) -> None:
+    """`columns` are [policies, gammas, ...]."""
+    gammas = np.array(manifest.gammas)
+    n_rows = chunk.size * len(gammas)
+    rows = {name: array.reshape(n_rows, *array.shape[2:]) for name, array in columns.items()}
+    status = rows.pop("status").astype(np.int8)
+    table = pa.table(
+        {
+            **_grid_columns(manifest, chunk.variant, n_rows),
+            "policy": np.arange(chunk.first, chunk.first + chunk.size).repeat(len(gammas)),
+            "gamma": np.tile(gammas, chunk.size),
+            "expected_return": rows.pop("expected_return"),
+            "error_bound": rows.pop("error_bound"),
+            "converged": status == 0,
+            "status": pa.DictionaryArray.from_arrays(status, STATUSES),
+            **{name: _nested(array) for name, array in rows.items()},
+        }
+    )
+
+    def write(scratch: Path) -> None:
+        with pq.ParquetWriter(
+            scratch,
+            table.schema,
+            # Floats do not compress, and the rest pack well by their encoding alone.
+            compression="none",
+            use_dictionary=[name for name in table.column_names if name not in _PLAIN],
+            column_encoding={"policy": "DELTA_BINARY_PACKED"},
+            write_statistics=["variant", "policy"],
+            write_page_checksum=True,
+        ) as writer:
+            writer.write_table(table)
+            writer.add_key_value_metadata({"method": method})
+
+    publish(folder, chunk.path(folder), write)
+
+
+_PLAIN = ("policy", "expected_return", "error_bound", "regret", "variance")
+
+
+def _nested(array: np.ndarray) -> pa.Array:
+    """Lists of any length, since the variants of a grid may differ in their number of states."""
+    column = pa.array(array.ravel())
+    for length in array.shape[:0:-1]:
+        column = pa.LargeListArray.from_arrays(np.arange(0, len(column) + 1, length), column)
+    return column
+
+
+def _grid_columns(manifest: Manifest, variant: int, n_rows: int) -> dict[str, pa.Array]:
+    """The variant's number, and its value of each key. A column has one type in every file."""
+    columns = {"variant": pa.scalar(variant, pa.int32())} if manifest.config.grid else {}
+    for key, value in manifest.variants[variant].point.items():
+        kinds = set(map(type, manifest.config.grid[key]))
+        if kinds == {int, float}:
+            value = float(value)
+        elif kinds not in ({int}, {float}, {bool}, {str}):
+            value = msgspec.json.encode(value).decode()
+        columns[key.replace(".options.", ".").replace(".", "_")] = pa.scalar(value)
+    return {name: pa.repeat(value, n_rows) for name, value in columns.items()}
+
+
+def read_chunk(
+    folder: Path, manifest: Manifest, chunk: Chunk, columns: Sequence[str] | None = None
+) -> tuple[pa.Table, str] | None:
+    """The chunk's rows and its method, or None if its file is missing or damaged."""
+    try:
+        with pq.ParquetFile(chunk.path(folder), page_checksum_verification=True) as file:
+            table = file.read(columns, use_threads=False)
+            first = file.metadata.row_group(0).column(file.schema_arrow.names.index("policy"))
+            place = (first.statistics.min, table.num_rows)
+            method = file.metadata.metadata[b"method"].decode()
+    except (OSError, pa.ArrowInvalid, LookupError, ValueError):
+        return None
+    return (table, method) if place == (chunk.first, chunk.size * len(manifest.gammas)) else None
