@@ -1,6 +1,7 @@
 """The sweep and report commands."""
 
 import contextlib
+import os
 import sys
 import time
 from pathlib import Path
@@ -10,12 +11,14 @@ import cyclopts
 from cyclopts import Parameter
 
 from jaxbellman.cli import cache
+from jaxbellman.errors import InvalidInputError
 
-_Flag = Annotated[bool, Parameter(negative=())]
+_HOSTS = Parameter(group="Several hosts")
 
 
 def register(app: cyclopts.App) -> None:
     app.command(sweep)
+    app.command(report)
 
 
 def sweep(
@@ -25,7 +28,10 @@ def sweep(
     out: Path | None = None,
     device: Literal["auto", "cpu", "gpu"] = "auto",
     overrides: Annotated[list[str] | None, Parameter(name="--set", negative=())] = None,
-    dry_run: _Flag = False,
+    dry_run: Annotated[bool, Parameter(negative=())] = False,
+    coordinator: Annotated[str | None, _HOSTS] = None,
+    processes: Annotated[int | None, _HOSTS] = None,
+    process_id: Annotated[int | None, _HOSTS] = None,
 ) -> None:
     """Evaluate the policies and gammas of a config, and store the results. Run again to resume.
 
@@ -35,28 +41,54 @@ def sweep(
         device: The kind of device. All local devices of that kind are used.
         overrides: key=value, in place of the config's, such as policies.count=100. Repeatable.
         dry_run: Check the config, and give the pairs, memory and disk that it needs.
+        coordinator: HOST:PORT, where process 0 listens and the others connect.
+        processes: How many processes share the sweep.
+        process_id: Which of them this is, from 0.
     """
     started = time.monotonic()
     import jax
 
-    from jaxbellman.sweep import runner, terminal
+    from jaxbellman.sweep import hosts, runner, terminal
     from jaxbellman.sweep.config import parse_override
 
     changes = dict(map(parse_override, overrides or ()))
+    if (coordinator, processes, process_id).count(None) not in (0, 3):
+        raise InvalidInputError("give all of --coordinator, --processes and --process-id, or none")
     cache.enable()
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")  # leaves a GPU's memory to others
     if dry_run:
-        print(terminal.describe_plan(runner.prepare(config, out, device, changes)))
-        return
-    with contextlib.ExitStack() as stack:
-        meter = terminal.Meter(stack)
-        try:
+        plan = runner.prepare(config, out, device, changes)
+        print(terminal.describe_plan(plan), flush=True)
+        return plan.check_folder()
+    if coordinator is not None:
+        hosts.connect(coordinator, processes or 0, process_id or 0)
+    try:
+        with contextlib.ExitStack() as stack:
+            meter = terminal.Meter(stack, f"process {process_id}: " if coordinator else "")
             results = runner.run(
                 config, out, device=device, overrides=changes, progress=meter, throw=False
             )
-        except KeyboardInterrupt:
-            print("jaxbellman: interrupted. Run the same command to resume.", file=sys.stderr)
-            sys.exit(130)
-    print(terminal.describe_results(results, meter.done, time.monotonic() - started))
+    except KeyboardInterrupt:
+        print("jaxbellman: interrupted. Run it again to resume.", file=sys.stderr, flush=True)
+        if coordinator:
+            os._exit(130)  # a normal exit would wait for the other processes
+        sys.exit(130)
+    if not process_id:
+        print(terminal.describe_results(results, time.monotonic() - started), flush=True)
     runner.require_convergence(results)
+
+
+def report(folder: Path, /, *, out: Path | None = None) -> None:
+    """Write one self-contained HTML page about a sweep, finished or not.
+
+    Args:
+        folder: The sweep's results.
+        out: The page: report.html in that folder by default.
+    """
+    from jaxbellman.sweep import load_results, wording, write_report
+
+    results = load_results(folder, partial=True)
+    print(write_report(results, out))
+    for warning in wording.warnings(results):
+        print(f"jaxbellman: {warning}", file=sys.stderr)

@@ -89,7 +89,8 @@ class Worker:
 
     @functools.cached_property
     def _optimal_returns(self) -> np.ndarray:
-        return np.asarray(jb.optimize(self.mdp, self.gammas).expected_return)
+        best = jb.optimize(self.mdp, self.gammas, horizon=self.options["horizon"])
+        return np.asarray(best.expected_return)
 
 
 @jax.jit

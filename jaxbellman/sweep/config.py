@@ -144,6 +144,7 @@ class Solver(Section, frozen=True):
     rtol: Tolerance = 1e-8
     atol: Tolerance = 0.0
     max_steps: Count | None = None
+    horizon: Index | None = None
 
 
 class Output(Section, frozen=True):

@@ -34,6 +34,7 @@ class Variant(msgspec.Struct, frozen=True):
     n_policies: Count
     chunk: Count  # policies in every file but the last
     model_sha256: str
+    policy_names: list[str] | None = None  # where a table of policies gives them
 
     @property
     def n_chunks(self) -> int:

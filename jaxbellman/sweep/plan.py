@@ -1,23 +1,26 @@
 """Check a whole config before any work, and size that work for the devices."""
 
+import contextlib
+import datetime
 import functools
 import os
+import platform
 import shutil
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import msgspec
 
-from jaxbellman import inputs
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.model.mdp import MDP
 from jaxbellman.numerics import memory, threads
 from jaxbellman.numerics.arrays import power_of_two_below
 from jaxbellman.solvers.choice import METHODS
-from jaxbellman.sweep import sources
+from jaxbellman.sweep import sources, store
 from jaxbellman.sweep.config import Config
-from jaxbellman.sweep.manifest import FORMAT_VERSION, Manifest, Variant
+from jaxbellman.sweep.manifest import FORMAT_VERSION, Manifest, Run, Variant
 from jaxbellman.sweep.sources import Family
 
 Device = Literal["auto", "cpu", "gpu"]
@@ -29,6 +32,7 @@ _LEAST_BATCH = 8  # policies for each core, as the solvers work on several at on
 _MOST_WRITERS = 8
 _ROW_BYTES = 17  # on disk, where all but the return and its bound pack to almost nothing
 _FILE_BYTES = 3000
+_LIBRARIES = ("jaxbellman", "jax", "jaxlib", "numpy", "scipy", "pyarrow", "gymnasium")
 
 
 def find_devices(device: Device) -> list[Any]:
@@ -43,6 +47,22 @@ def find_devices(device: Device) -> list[Any]:
         ) from None
 
 
+def _check_solver(config: Config) -> None:
+    solver, output = config.solver, config.output
+    if solver.method not in METHODS:
+        raise InvalidInputError(
+            f"solver.method is {solver.method!r}; it must be one of {', '.join(METHODS)}"
+        )
+    if solver.horizon is not None:
+        clashes = {
+            f"solver.method = {solver.method!r}": solver.method not in ("auto", "sweeps"),
+            "output.q": output.q,
+            "output.variance": output.variance,
+        }
+        for key in filter(clashes.get, clashes):
+            raise InvalidInputError(f"solver.horizon does not go with {key}")
+
+
 class Plan:
     """A sweep that is ready to start."""
 
@@ -53,11 +73,7 @@ class Plan:
         self._last_model: tuple[bytes, MDP, str] | None = None
         self.build = functools.lru_cache(1)(self._build)
 
-        inputs.gammas(self.gammas)
-        if config.solver.method not in METHODS:
-            raise InvalidInputError(
-                f"solver.method is {config.solver.method!r}; it must be one of {', '.join(METHODS)}"
-            )
+        _check_solver(config)
         hashes: dict[str, str] = {}
         for point in self.points:
             for key, path in sources.input_files(config.at(point)).items():
@@ -88,10 +104,23 @@ class Plan:
             family.size,
             chunk=min(family.size, self.config.output.chunk or family.size),
             model_sha256=self._last_model[2],
+            policy_names=family.names,
         )
         if self.config.output.chunk:
             return variant
         return msgspec.structs.replace(variant, chunk=self.batch(variant))
+
+    def describe_run(self) -> Run:
+        versions = {"python": platform.python_version()}
+        for name in _LIBRARIES:
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[name] = metadata.version(name)
+        return Run(
+            started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            versions=versions,
+            devices=[device.device_kind for device in self.devices],
+            processes=jax.process_count(),
+        )
 
     def batch(self, variant: Variant) -> int:
         """Policies in one call, on all devices together. A chunk from larger ones takes several."""
@@ -148,7 +177,9 @@ class Plan:
         folder = self.folder.resolve()
         return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
 
-    def require_room(self) -> None:
+    def check_folder(self) -> None:
+        """Refuse a folder that holds another sweep, or too little room."""
+        store.reconcile(self.folder, self.manifest)
         stored = sum(path.stat().st_size for path in self.folder.glob("results/*.parquet"))
         needed, free = self.disk_bytes() - stored, self.free_disk_bytes()
         if needed > free + stored // 10:  # the size is an estimate

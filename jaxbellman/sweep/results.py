@@ -26,35 +26,36 @@ class Results:
         self,
         folder: Path,
         manifest: Manifest,
+        stored: list[Chunk],
+        *,
         partial: bool = False,
         summaries: dict[int, Summary] | None = None,
+        n_resumed: int = 0,
     ) -> None:
-        self.folder, self.manifest, self.partial = folder, manifest, partial
-        self._summaries = summaries
+        self.folder, self.manifest = folder, manifest
+        self.n_resumed = n_resumed  # pairs that the run which returned this found already stored
+        # A fixed list, so that every pass over a live sweep sees the same chunks.
+        self._stored, self._partial, self._summaries = stored, partial, summaries
 
     @property
     def gammas(self) -> np.ndarray:
         return np.array(self.manifest.gammas)
 
-    def chunks(
-        self, columns: Sequence[str] | None = None, variant: int | None = None
-    ) -> Iterator[tuple[Chunk, pa.Table, str]]:
+    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[tuple[Chunk, pa.Table, str]]:
         """One file at a time, with its place and its method, for results larger than memory."""
-        for chunk in self.manifest.chunks():
-            if variant not in (None, chunk.variant):
-                continue
+        for chunk in self._stored:
             if stored := store.read_chunk(self.folder, self.manifest, chunk, columns):
+                if unknown := set(columns or ()) - set(stored[0].column_names):
+                    raise InvalidInputError(f"{self.folder} has no column {min(unknown)!r}")
                 yield chunk, *stored
-            elif not self.partial:
-                raise _unfinished(chunk.path(self.folder), "is damaged or missing")
+            elif not self._partial:
+                raise _unfinished(chunk.path(self.folder), "is damaged")
 
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
         """One row for each pair, ordered by variant, policy and gamma."""
         tables = [table for _, table, _ in self.chunks(columns)]
         if not tables:
             raise InvalidInputError(f"{self.folder} holds no results yet")
-        if unknown := set(columns or ()) - set(tables[0].column_names):
-            raise InvalidInputError(f"{self.folder} has no column {min(unknown)!r}")
         return pa.concat_tables(tables).replace_schema_metadata()
 
     @property
@@ -66,6 +67,10 @@ class Results:
                 add_to(summaries, chunk.variant, summarise(chunk, columns_of(chunk, table), method))
             self._summaries = summaries
         return self._summaries
+
+    @property
+    def n_stored(self) -> int:
+        return sum(summary.n_pairs for summary in self.summaries.values())
 
     @property
     def failures(self) -> Counter[str]:
@@ -111,10 +116,10 @@ def load_results(folder: str | os.PathLike[str], *, partial: bool = False) -> Re
     """Open the folder of a sweep. An unfinished one is refused, unless `partial` is set."""
     folder = Path(folder)
     manifest = read_manifest(folder)
-    for chunk in () if partial else manifest.chunks():
-        if not chunk.path(folder).exists():
-            raise _unfinished(chunk.path(folder), "is missing")
-    return Results(folder, manifest, partial)
+    present, missing = store.find(folder, manifest.chunks())
+    if missing and not partial:
+        raise _unfinished(missing[0].path(folder), "is missing")
+    return Results(folder, manifest, present, partial=partial)
 
 
 def _unfinished(path: Path, fault: str) -> InvalidInputError:

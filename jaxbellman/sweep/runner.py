@@ -1,15 +1,12 @@
 """Run a sweep: find the chunks that are missing, and evaluate one while others are written."""
 
 import contextlib
-import datetime
 import functools
 import itertools
 import os
-import platform
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +17,7 @@ from jaxbellman.errors import ConvergenceError, InvalidInputError
 from jaxbellman.sweep import hosts, store
 from jaxbellman.sweep.compute import Columns, Worker
 from jaxbellman.sweep.config import read_config
-from jaxbellman.sweep.manifest import Chunk, Run, read_manifest
+from jaxbellman.sweep.manifest import Chunk, read_manifest
 from jaxbellman.sweep.plan import Device, Plan, find_devices
 from jaxbellman.sweep.results import Results
 from jaxbellman.sweep.summary import Summary, add_to, columns_of, summarise
@@ -28,8 +25,6 @@ from jaxbellman.sweep.summary import Summary, add_to, columns_of, summarise
 T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[str, Any]
 Progress = Callable[[int, int], None]  # the pairs that this process has stored, and has to
-
-_LIBRARIES = ("jaxbellman", "jax", "jaxlib", "numpy", "scipy", "pyarrow", "gymnasium")
 
 
 def run(
@@ -56,10 +51,19 @@ def run(
         hosts.gather(lambda: sweep.open(prepare(config, out, device, overrides)))
         hosts.gather(sweep.join)
         missing = sorted(itertools.chain(*hosts.gather(sweep.survey, list[Chunk])))
-        hosts.gather(lambda: sweep.fill(missing, progress or (lambda done, total: None)))
-    # Summaries of what other processes stored are read when they are wanted.
-    summaries = sweep.summaries if jax.process_count() == 1 else None
-    results = Results(sweep.plan.folder, sweep.manifest, summaries=summaries)
+        report = progress or (lambda done, total: None)
+        shares = hosts.gather(lambda: sweep.fill(missing, report), dict[int, Summary])
+    summaries: dict[int, Summary] = {}
+    for variant, summary in itertools.chain(*(share.items() for share in shares)):
+        add_to(summaries, variant, summary)
+    manifest = sweep.manifest
+    results = Results(
+        sweep.plan.folder,
+        manifest,
+        list(manifest.chunks()),
+        summaries=summaries,
+        n_resumed=manifest.n_pairs - sweep.count_pairs(missing),
+    )
     if throw:
         require_convergence(results)
     return results
@@ -102,8 +106,7 @@ class _Sweep:
     def open(self, plan: Plan) -> None:
         self.plan = plan
         if jax.process_index() == 0:
-            store.reconcile(plan.folder, plan.manifest)  # a refused run leaves no trace
-            plan.require_room()
+            plan.check_folder()  # before the lock, so that a refused run leaves no trace
             self.stack.enter_context(store.claim(plan.folder))
             store.write_manifest(plan.folder, store.reconcile(plan.folder, plan.manifest))
 
@@ -115,37 +118,39 @@ class _Sweep:
 
     def survey(self) -> list[Chunk]:
         """The chunks of this process's share that are missing or fail their checksums."""
-        folder, missing = self.plan.folder, []
+        folder = self.plan.folder
 
         def inspect(chunk: Chunk) -> tuple[Chunk, Summary | None]:
             stored = store.read_chunk(folder, self.manifest, chunk)
             return chunk, stored and summarise(chunk, columns_of(chunk, stored[0]), stored[1])
 
-        names = set(os.listdir(folder / "results"))
-        present = []
-        for chunk in _share(self.manifest.chunks()):
-            (present if chunk.path(folder).name in names else missing).append(chunk)
-        for chunk, summary in _overlap(
-            (functools.partial(inspect, c) for c in present), self.n_threads
-        ):
+        present, missing = store.find(folder, _share(self.manifest.chunks()))
+        jobs = (functools.partial(inspect, chunk) for chunk in present)
+        for chunk, summary in _overlap(jobs, self.n_threads):
             if summary:
                 add_to(self.summaries, chunk.variant, summary)
             else:
                 missing.append(chunk)
         return missing
 
-    def fill(self, missing: list[Chunk], progress: Progress) -> None:
-        if missing and jax.process_index() == 0:
-            runs = [*self.manifest.runs, _describe_run(self.plan.devices)]
+    def fill(self, missing: list[Chunk], progress: Progress) -> dict[int, Summary]:
+        """Store a share of these, and give the summaries of all that this process has seen."""
+        if missing:
+            runs = [*self.manifest.runs, self.plan.describe_run()]
             self.manifest = msgspec.structs.replace(self.manifest, runs=runs)
-            store.write_manifest(self.plan.folder, self.manifest)
+            if jax.process_index() == 0:
+                store.write_manifest(self.plan.folder, self.manifest)
         chunks = _share(missing)
-        done, total = 0, sum(chunk.size for chunk in chunks) * len(self.plan.gammas)
+        done, total = 0, self.count_pairs(chunks)
         progress(done, total)
         for chunk, summary in _overlap(self._evaluate(chunks), self.n_threads):
             add_to(self.summaries, chunk.variant, summary)
             done += summary.n_pairs
             progress(done, total)
+        return self.summaries
+
+    def count_pairs(self, chunks: list[Chunk]) -> int:
+        return sum(chunk.size for chunk in chunks) * len(self.plan.gammas)
 
     def _evaluate(self, chunks: list[Chunk]) -> Iterator[Callable[[], tuple[Chunk, Summary]]]:
         """Evaluate each chunk, and give the job of storing it."""
@@ -174,16 +179,3 @@ def _overlap(jobs: Iterable[Callable[[], T]], n_threads: int) -> Iterator[T]:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
-
-
-def _describe_run(devices: list[Any]) -> Run:
-    versions = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return Run(
-        started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        versions=versions,
-        devices=[device.device_kind for device in devices],
-        processes=jax.process_count(),
-    )

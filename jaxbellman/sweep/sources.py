@@ -31,6 +31,7 @@ class Family(NamedTuple):
 
     size: int
     take: Callable[[int, int], AnyArray]  # (first, how many); it may stop short at `size`
+    names: list[str] | None = None
 
 
 @contextlib.contextmanager
@@ -140,7 +141,7 @@ def build_policies(config: Config, mdp: MDP, base: Path) -> Family:
         case keys.Threshold():
             return _thresholds(mdp, family)
         case keys.PolicyFile():
-            return _listed(_read_policies(mdp, locate(base, family.file), family.options))
+            return _from_file(mdp, locate(base, family.file), family.options)
 
 
 def _over(parameters: np.ndarray, make: Callable[[np.ndarray], AnyArray]) -> Family:
@@ -210,20 +211,20 @@ def _single(name: str, mdp: MDP, base: Path, gamma: float) -> Callable[[], np.nd
         return functools.cache(lambda: probabilities(jb.optimize(mdp, gamma).policy))
     if name == "uniform":
         return lambda: policies.uniform(mdp)
-    batch = _read_policies(mdp, locate(base, name), {})
-    if len(batch) != 1:
-        raise InvalidInputError(f"{name} holds {len(batch):,} policies; it must hold one")
-    return lambda: probabilities(batch[0])
+    family = _from_file(mdp, locate(base, name), {})
+    if family.size != 1:
+        raise InvalidInputError(f"{name} holds {family.size:,} policies; it must hold one")
+    return lambda: probabilities(family.take(0, 1)[0])
 
 
-def _read_policies(mdp: MDP, path: Path, options: dict[str, Any]) -> np.ndarray:
-    batch = _call("policies", jb.load_policies, path, mdp, options=options)
-    batch = batch.reshape(-1, *batch.shape[len(inputs.batch_shape(batch)) :])
+def _from_file(mdp: MDP, path: Path, options: dict[str, Any]) -> Family:
+    from jaxbellman.io.policies import read_policies
+
+    batch, names = _call("policies", read_policies, path, mdp, options=options)
+    family = _listed(batch.reshape(-1, *batch.shape[len(inputs.batch_shape(batch)) :]))
     with blaming(str(path)):
-        if not len(batch):
-            raise InvalidInputError("it holds no policies")
-        _check(mdp, _listed(batch))
-    return batch
+        _check(mdp, family)
+    return family._replace(names=list(names) if names else None)
 
 
 def _check(mdp: MDP, family: Family) -> None:

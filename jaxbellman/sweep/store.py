@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ STATUSES = (
     "invalid_policy",
     "invalid_gamma",
 )
+_PLAIN = ("policy", "expected_return", "error_bound", "regret", "variance")
 _SCRATCH = ".jaxbellman-partial"
 
 
@@ -43,6 +44,10 @@ def claim(folder: Path) -> Iterator[None]:
             ) from None
         try:
             yield
+        except InvalidInputError:
+            if not any(folder.glob("results/*")):  # so that a corrected config can use the folder
+                (folder / MANIFEST).unlink(missing_ok=True)
+            raise
         finally:
             shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
 
@@ -122,9 +127,6 @@ def write_chunk(
     publish(folder, chunk.path(folder), write)
 
 
-_PLAIN = ("policy", "expected_return", "error_bound", "regret", "variance")
-
-
 def _nested(array: np.ndarray) -> pa.Array:
     """Lists of any length, since the variants of a grid may differ in their number of states."""
     column = pa.array(array.ravel())
@@ -144,6 +146,15 @@ def _grid_columns(manifest: Manifest, variant: int, n_rows: int) -> dict[str, pa
             value = msgspec.json.encode(value).decode()
         columns[key.replace(".options.", ".").replace(".", "_")] = pa.scalar(value)
     return {name: pa.repeat(value, n_rows) for name, value in columns.items()}
+
+
+def find(folder: Path, chunks: Iterable[Chunk]) -> tuple[list[Chunk], list[Chunk]]:
+    """Those that have a file, and those that have none."""
+    paths = set(folder.glob("results/*.parquet"))
+    present, missing = [], []
+    for chunk in chunks:
+        (present if chunk.path(folder) in paths else missing).append(chunk)
+    return present, missing
 
 
 def read_chunk(

@@ -9,7 +9,7 @@ import pyarrow as pa
 from jaxbellman.sweep.manifest import Chunk
 from jaxbellman.sweep.store import STATUSES
 
-N_BEST = 5
+N_BEST = 4
 COLUMNS = ("expected_return", "error_bound", "status")
 
 
@@ -32,11 +32,9 @@ class Summary:
     def failures(self) -> Counter[str]:
         return Counter({name: n for name, n in self.statuses.items() if name != "converged"})
 
-    @property
-    def ties_with_best(self) -> np.ndarray:
-        """Whether each of `best` is too close to the first for the bounds to tell them apart."""
-        floor = self.best_return[:, :1] - self.best_bound[:, :1]
-        return (self.best >= 0) & (self.best_return + self.best_bound >= floor)
+    def ties(self, returns: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        """Which of these [gammas, policies] the bounds cannot tell from the best."""
+        return returns + bounds >= self.best_return[:, :1] - self.best_bound[:, :1]
 
     def __add__(self, other: "Summary") -> "Summary":
         best, returns, bounds = (
