@@ -239,6 +239,13 @@ def _draw_arrows(
     arrows = np.array([column - back * across, row - lift - back * along, across, along])
     if moves.any():
         in_cells = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "xy", "width": 0.04}
-        ax.quiver(*arrows[:, moves], color=colour[moves], headlength=4, headaxislength=3.6, headwidth=4, **in_cells)
+        ax.quiver(
+            *arrows[:, moves],
+            color=colour[moves],
+            headlength=4,
+            headaxislength=3.6,
+            headwidth=4,
+            **in_cells,
+        )
     sizes = chance[~moves] * min(80, 2000 / max(ink.shape) ** 2)
     ax.scatter(column[~moves], row[~moves] - lift, sizes, "none", edgecolors=colour[~moves])

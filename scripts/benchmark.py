@@ -100,6 +100,7 @@ def run_workload(
 
     first_call, result = timing.once(lambda: jb.evaluate(mdp, policies, gammas))
     method, steps, last = result.method, int(result.steps.max()), np.asarray(result.values[-1])
+    values, bounds = np.asarray(result.values[:4]), np.asarray(result.error_bound[:4])
     del result
     seconds = timing.warm(lambda: jb.evaluate(mdp, policies, gammas))
     row = {
@@ -120,7 +121,8 @@ def run_workload(
         raise AssertionError(f"{name}: jaxbellman's residual allows an error of {row['error']:.1e}")
     row |= ceilings.of_workload(mdp, problem, policies, row)
 
-    truth = timing.reference(mdp, policies[:4], gammas)
+    rewards = np.array([np.abs(problem.rewards_of(policy)).max() for policy in policies[:4]])
+    truth = timing.Truth(values, bounds, np.maximum(np.abs(values).max(axis=-1), rewards[:, None]))
     times = (
         timing.time_peers(peers, problem, policies, gammas, truth, peer_seconds)
         if peer_seconds

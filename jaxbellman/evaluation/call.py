@@ -115,9 +115,10 @@ def run(
         context, batch = _flatten(*arrays[:5], mdp.structure, options)
         members = compute(context, batch, *extra, **static)
         method = label or planning.for_slabs(context, batch).plan.method
-    status = np.asarray(members.status)
-    if not status.any():
+        all_converged = not members.status.any()
+    if all_converged:
         return _package(members, shape, gamma, method)
+    status = np.asarray(members.status)
     if (invalid := (status == Status.INVALID_POLICY).any(axis=1)).any():
         member = int(invalid.argmax())
         checks.check_policy(

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbellman.errors import InvalidInputError
 from jaxbellman.evaluation import planning, tiles
 from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.model.tables import Tables
@@ -19,24 +20,29 @@ from jaxbellman.numerics import float64, threads
 from jaxbellman.numerics.arrays import AnyArray
 
 _solve_batch, _solve_tiles = jax.jit(tiles.solve_batch), jax.jit(tiles.solve_tiles)
+_SMALL_SUMMARY = 1 << 16  # members, up to which a trip to the host costs less than compiling
 _TRANSPOSED_AT_ONCE = 1 << 15  # floats, which stay in the cache
 
 
 def solve_eagerly(context: Context, batch: Batch) -> Members:
-    """Members in NumPy, except for values that are to stay on a GPU. Call it with x64 on."""
-    options, n_policies = context.options, len(batch.gammas)
-    on_host = planning.hardware_of(options.device).is_host
+    """Members in NumPy, unless they are to stay on a GPU. Call it with x64 on."""
+    policies = batch.policies
+    if isinstance(policies, jax.Array) and len(policies.devices()) > 1:
+        return _solve_shards(context, batch)
+    device, n_policies = context.options.device, len(policies)
+    on_host = planning.hardware_of(device).is_host
     plan, slab, n_threads = planning.for_slabs(context, batch)
-    model = _tables_on(context.model, options.device)
+    model = _tables_on(context.model, device)
     if on_host:
         batch = jax.tree.map(np.asarray, batch)
-    shape = (*batch.gammas.shape, model.n_states)
-    values = _DeviceResult(shape, options.device) if options.keep_on_device else _HostResult(shape)
-    summary = np.empty((6, *batch.gammas.shape))
+    keep = context.options.keep_on_device
+    values = (_DeviceResult if keep else _HostResult)((*batch.gammas.shape, model.n_states))
+    keep &= batch.gammas.size > _SMALL_SUMMARY
+    summary = (_DeviceResult if keep else _HostResult)((*batch.gammas.shape, 6))
 
     def solve_slab(first: int) -> None:
         with jax.enable_x64(True):
-            part = jax.tree.map(lambda array: _cut(array, first, slab), batch)
+            part = Batch(*(None if array is None else _cut(array, first, slab) for array in batch))
             if on_host:
                 # The copies in and out also change the layout, which saves XLA two buffers.
                 solved = _solve_tiles(
@@ -45,12 +51,50 @@ def solve_eagerly(context: Context, batch: Batch) -> Members:
             else:
                 solved = _solve_batch(model, plan, context.tolerance, part)
             values.write(first, solved[0])
-        summary[:, first : first + slab] = np.asarray(solved[1])[: n_policies - first].transpose(
-            2, 0, 1
-        )
+            summary.write(first, solved[1])
 
     threads.for_each(solve_slab, range(0, n_policies, slab), n_threads)
-    return Members(values.array, *summary)
+    return Members(values.array, *summary.array.transpose(2, 0, 1))
+
+
+def _solve_shards(context: Context, batch: Batch) -> Members:
+    """Each device solves the policies that it holds, and they all work at once."""
+    policies = batch.policies
+    shards = {
+        shard.index[0].indices(len(policies))[:2]: shard for shard in policies.addressable_shards
+    }
+    if not policies.is_fully_addressable:
+        raise InvalidInputError("policy is spread over several hosts: pass each host's own part")
+    parts: dict[tuple[int, int], Members] = {}
+
+    def solve_shard(span: tuple[int, int]) -> None:
+        shard = shards[span]
+        with jax.enable_x64(True):
+            own = jax.tree.map(
+                lambda array: np.asarray(array)[slice(*span)], batch._replace(policies=None)
+            )
+            whole_rows = shard.data.shape[1:] == policies.shape[1:]
+            own = own._replace(
+                policies=shard.data if whole_rows else np.asarray(policies)[slice(*span)]
+            )
+            parts[span] = solve_eagerly(context.with_options(device=shard.device), own)
+
+    spans = sorted(shards)
+    threads.for_each(solve_shard, spans, len(spans))
+    members = [parts[span] for span in spans]
+    joined = Members(
+        None, *(np.concatenate(field) for field in list(zip(*members, strict=True))[1:])
+    )
+    if not context.options.keep_on_device:
+        return joined._replace(values=np.concatenate([part.values for part in members]))
+    mesh = jax.sharding.Mesh([shards[span].device for span in spans], ("policies",))
+    sharding = jax.NamedSharding(mesh, jax.P("policies"))
+    shape = (*batch.gammas.shape, context.model.n_states)
+    return joined._replace(
+        values=jax.make_array_from_single_device_arrays(
+            shape, sharding, [part.values for part in members]
+        )
+    )
 
 
 def _tables_on(model: Tables, device: Any) -> Tables:
@@ -101,15 +145,24 @@ class _HostResult:
 
 
 class _DeviceResult:
-    def __init__(self, shape: tuple[int, ...], device: Any) -> None:
-        self.array = jnp.empty(shape, device=device)
-        self._lock = threading.Lock()
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.array: Any = None
+        self._shape, self._lock = shape, threading.Lock()
 
     def write(self, first: int, part: jax.Array) -> None:
+        part.block_until_ready()  # or the threads would queue more slabs than fit
         with self._lock:
-            self.array = _overwrite(self.array, first, part)
+            if part.shape == self._shape:
+                self.array = part
+                return
+            if self.array is None:
+                self.array = jnp.empty(self._shape, device=part.device)
+            fits = first + len(part) <= len(self.array)
+            self.array = _overwrite(
+                self.array, first, part if fits else part[: len(self.array) - first]
+            )
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _overwrite(array: jax.Array, first: int, part: jax.Array) -> jax.Array:
-    return array.at[first + jnp.arange(len(part))].set(part, mode="drop", unique_indices=True)
+    return jax.lax.dynamic_update_slice_in_dim(array, part, first, axis=0)

@@ -7,7 +7,12 @@ import numpy as np
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.model import arguments
 from jaxbellman.model.mdp import MDP
-from jaxbellman.problems.parameters import generator, require_number, require_probability, require_size
+from jaxbellman.problems.parameters import (
+    generator,
+    require_number,
+    require_probability,
+    require_size,
+)
 
 MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1), "stay": (0, 0)}
 FREE, START, WALL, FORBIDDEN, TARGET, GOAL = CELLS = ".S#XTG"

@@ -17,7 +17,9 @@ def require_size(**sizes: int) -> None:
     """Each must be a positive integer, and their product is the number of outcomes."""
     n_outcomes = math.prod(arguments.count(name, size) for name, size in sizes.items())
     if n_outcomes > 10**18:
-        raise InvalidInputError("The model would have more than 10^18 transitions. Make it smaller.")
+        raise InvalidInputError(
+            "The model would have more than 10^18 transitions. Make it smaller."
+        )
     memory.require(
         _BYTES_PER_OUTCOME * n_outcomes,
         f"A model with {n_outcomes:,} transitions",

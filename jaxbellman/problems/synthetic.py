@@ -5,7 +5,12 @@ import numpy as np
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.model.mdp import MDP
 from jaxbellman.numerics import threads
-from jaxbellman.problems.parameters import generator, require_number, require_probability, require_size
+from jaxbellman.problems.parameters import (
+    generator,
+    require_number,
+    require_probability,
+    require_size,
+)
 
 
 def garnet(n_states: int, n_actions: int = 4, n_outcomes: int = 5, seed: int = 0) -> MDP:

@@ -142,7 +142,7 @@ def sweeps(job: Job, patience: int | None = None) -> Candidate:
     def with_form(form: ChainForm) -> Candidate:
         work = form.work
         least = 4 * speed.lanes if work.multiplied else speed.lanes if work.gathered else 1
-        floats = work.stored + speed.sweep_block * job.n_states * lanes
+        floats = work.stored + max(speed.sweep_block * job.n_states, 2 * job.n_values)
         product = job.product_time(form, job.tile(floats, least), lanes)
         # Test often where a sweep costs much more than adding its term for every gamma.
         adding = 2 * job.n_values * speed.stream + 8 * speed.launch / job.tile(floats, least)

@@ -30,6 +30,9 @@ class _State(NamedTuple):
 @pytree
 class FlowSweeps(Sweeps):
     def solve(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Proposal:
+        return self.suited_to(source)._sum_flow(chain, gammas, source, goal)
+
+    def _sum_flow(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Proposal:
         powers = self.powers(gammas)
 
         def add_block(state: _State) -> _State:

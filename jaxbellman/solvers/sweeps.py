@@ -4,7 +4,8 @@ Each d_k is an average of the one before, so all later terms lie between min(d_k
 That range bounds the rest of the series, and its midpoint estimates it.
 """
 
-from typing import NamedTuple
+import dataclasses
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -56,8 +57,12 @@ class Sweeps(Solver):
         return self.block
 
     def solve(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Proposal:
-        series = self.sum_series(chain, gammas, source, goal)
+        series = self.suited_to(source).sum_series(chain, gammas, source, goal)
         return Proposal(series.values, series.steps)
+
+    def suited_to(self, source: Values) -> Self:
+        """With shorter blocks where each gamma has its own terms, so that they take no more room."""
+        return dataclasses.replace(self, block=max(2, self.block // source.shape[2]))
 
     def sum_series(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Series:
         """`source` may be [S, B, 1], and then the gammas share every sweep."""

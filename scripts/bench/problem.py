@@ -62,12 +62,15 @@ class Problem:
     def probabilities(self, policies: np.ndarray) -> np.ndarray:
         return np.eye(self.n_actions)[policies] if policies.dtype.kind == "i" else policies
 
+    def rewards_of(self, policy: np.ndarray) -> np.ndarray:
+        return np.einsum("sa,sa->s", self.probabilities(policy), self.rewards)
+
     def chain(self, policy: np.ndarray) -> tuple[Any, np.ndarray]:
         """P_pi, dense or sparse as the model is, and r_pi."""
         if policy.ndim == 1:
             pairs = np.arange(self.n_states) * self.n_actions + policy
             return self.matrix[pairs], self.rewards.ravel()[pairs]
-        rewards = np.einsum("sa,sa->s", policy, self.rewards)
+        rewards = self.rewards_of(policy)
         if self.is_dense:
             return (policy[:, None] @ self.dense)[:, 0], rewards
         pattern, mixer = self.edges

@@ -8,12 +8,11 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-import jaxbellman as jb
 from bench.problem import Peer, Problem
 
 ACCURACY = 1e-8
@@ -56,13 +55,12 @@ def peak_memory() -> int:
     )
 
 
-def reference(
-    mdp: jb.MDP, policies: np.ndarray, gammas: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Values well within the accuracy, to judge peers by, and the scale of each."""
-    values = np.asarray(jb.evaluate(mdp, policies, gammas, rtol=ACCURACY / 30, throw=False).values)
-    one_step = np.abs(np.asarray(jb.evaluate(mdp, policies, 0.0).values)).max(axis=-1)
-    return values, np.maximum(np.abs(values).max(axis=-1), one_step[:, None])
+class Truth(NamedTuple):
+    """Our values for the first few policies, by which peers are judged."""
+
+    values: np.ndarray
+    error_bound: np.ndarray
+    scale: np.ndarray
 
 
 def time_peers(
@@ -70,14 +68,18 @@ def time_peers(
     problem: Problem,
     policies: np.ndarray,
     gammas: np.ndarray,
-    truth: tuple[np.ndarray, np.ndarray],
+    truth: Truth,
     budget: float,
 ) -> list[PeerTime]:
     times: list[PeerTime] = []
     for peer in peers:
         best = min((other.seconds for other in times if other.is_right), default=math.inf)
-        if timed := _time_peer(peer, problem, policies, gammas, truth, budget, best):
-            times.append(timed)
+        try:
+            timed = _time_peer(peer, problem, policies, gammas, truth, budget, best)
+        except Exception as error:  # a peer that breaks down is reported, and the rest go on
+            print(f"{peer.name} failed: {error!r:.300}", file=sys.stderr)
+            timed = PeerTime(peer.name, math.inf, 0, math.inf)
+        times += [timed] if timed else []
         gc.collect()
     return times
 
@@ -87,7 +89,7 @@ def _time_peer(
     problem: Problem,
     policies: np.ndarray,
     gammas: np.ndarray,
-    truth: tuple[np.ndarray, np.ndarray],
+    truth: Truth,
     budget: float,
     best: float,
 ) -> PeerTime | None:
@@ -98,10 +100,9 @@ def _time_peer(
 
     def run(n_policies: int, chosen: slice = slice(None)) -> PeerTime:
         seconds, values = once(lambda: solve(policies[:n_policies], gammas[chosen]))
-        exact, scale = (part[:n_policies, chosen] for part in truth)
-        errors = np.abs(_to_host(values[: len(exact)]) - exact).max(axis=-1) / np.maximum(
-            scale, 1e-300
-        )
+        exact, margin, scale = (part[:n_policies, chosen] for part in truth)
+        gaps = np.abs(_to_host(values[: len(exact)]) - exact).max(axis=-1)
+        errors = np.maximum(gaps - margin, 0) / np.maximum(scale, 1e-300)
         n_pairs = n_policies * len(gammas[chosen])
         error = float(np.nan_to_num(errors, nan=np.inf).max())
         return PeerTime(peer.name, seconds * len(policies) * len(gammas) / n_pairs, n_pairs, error)
