@@ -33,8 +33,15 @@ def induced_chain(
         "`evaluate` and `bellman` never form it.",
     )
     inputs.check_policies(mdp, policy, shape)
-    form = mdp.structure.explicit_form(deterministic=False)
-    return float64.call(_induced_chain, mdp.operand, form, policy)
+    return float64.call(_induced_chain, mdp.operand, _explicit_form(mdp), policy)
+
+
+def _explicit_form(mdp: MDP) -> ChainForm:
+    if (form := mdp.structure.explicit_form(deterministic=False)) is None:
+        raise InvalidInputError(
+            "This needs P_pi itself, which is too large to store for this model"
+        )
+    return form
 
 
 def _induced_chain(operand: Any, form: ChainForm, raw: Array) -> tuple[Array, Array]:
@@ -68,7 +75,7 @@ def iterate(
         "`evaluate` keeps only the last values.",
     )
     start = np.zeros(mdp.n_states) if initial_values is None else initial_values
-    form = mdp.structure.explicit_form(deterministic=False) if in_place else None
+    form = _explicit_form(mdp) if in_place else None
     return with_policies(_history(steps), mdp, policy, gamma, start, "initial_values", form)
 
 

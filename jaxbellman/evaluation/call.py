@@ -63,6 +63,9 @@ class Settings(NamedTuple):
             )
         highest = 1 if has_tracer(gamma) else gamma.max(initial=0)
         near_one = bool(highest == 1 or (highest > NEAR_ONE and mdp.structure.can_end))
+        if not mdp.structure.is_listed:
+            # Its classes are out of reach: a concrete 1 is refused later, and a traced one is invalid.
+            near_one = not has_tracer(gamma) and bool(highest == 1)
         device = planning.device_for(placed)
         keep = float64.enabled() and not planning.hardware_of(device).is_host
         return Options(self.method, device, bool(self.throw), keep, near_one=near_one)

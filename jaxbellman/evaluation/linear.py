@@ -91,7 +91,7 @@ def backup_batch(
         chain = context.structure.mixed_form().build(model, system.policy)
         values = tiles.as_values(tile.starts)  # pyright: ignore[reportArgumentType]
         moved = (
-            jax.linear_transpose(chain.expect, values)(values)[0]
+            jax.vjp(chain.expect, constant(values))[1](values)[0]
             if transposed
             else chain.expect(values)
         )

@@ -61,7 +61,7 @@ def from_dense(transitions: Any, rewards: Any, layout: str, options: Options) ->
         transitions = transitions.swapaxes(0, 1)
         rewards = rewards.swapaxes(0, 1) if rewards.ndim == 3 else rewards
 
-    fields, initial = _read_options(n_states, n_actions, transitions.dtype, options)
+    fields, initial = read_options(n_states, n_actions, transitions.dtype, options)
     if not has_tracer(rewards):
         forbidden = np.isneginf(rewards)
         if rewards.ndim == 3:
@@ -88,7 +88,7 @@ def from_successors(
     probabilities = arguments.host_numbers("probabilities", probabilities)
     arguments.require_shape("probabilities", probabilities, shape)
     rewards = _read_rewards(rewards, n_states, n_actions, shape)
-    fields, initial = _read_options(n_states, n_actions, probabilities.dtype, options)
+    fields, initial = read_options(n_states, n_actions, probabilities.dtype, options)
     # The rows of terminal states and unavailable pairs are ignored, whatever they point to.
     successors = np.where(fields["available"][..., None], successors, 0)
     outcomes = Outcomes(
@@ -117,7 +117,7 @@ def from_sparse(transitions: Any, rewards: Any, options: Options) -> Parts:
     for action, block in enumerate([] if stacked else blocks):
         arguments.require_shape(f"transitions[{action}]", block, (n_states, n_states))
     probabilities = arguments.numbers("transitions", np.concatenate([m.data for m in blocks]))
-    fields, initial = _read_options(n_states, n_actions, probabilities.dtype, options)
+    fields, initial = read_options(n_states, n_actions, probabilities.dtype, options)
     outcomes = Outcomes(
         np.concatenate([m.row * len(blocks) + action for action, m in enumerate(blocks)]),
         np.concatenate([m.col for m in blocks]),
@@ -153,7 +153,7 @@ def from_transitions(
     n_states = n_states or int(max(states.max(), next_states.max())) + 1
     n_actions = n_actions or int(actions.max()) + 1
 
-    fields, initial = _read_options(n_states, n_actions, probabilities.dtype, options)
+    fields, initial = read_options(n_states, n_actions, probabilities.dtype, options)
     pairs = states * np.int32(n_actions) + actions
     listed = _mask(pairs, n_states * n_actions).reshape(n_states, n_actions)
     fields["available"] &= listed
@@ -227,7 +227,7 @@ def _read_done(given: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.zeros(shape, bool) if given is None else arguments.flags("done", given, shape)
 
 
-def _read_options(
+def read_options(
     n_states: int, n_actions: int, dtype: Any, options: Options
 ) -> tuple[dict[str, Any], AnyArray]:
     """The fields that every `Structure` has, and the initial distribution."""

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxbellman.errors import InvalidInputError
-from jaxbellman.model import building, checks
+from jaxbellman.model import arguments, building, checks, function
 from jaxbellman.model.building import Options, Parts
 from jaxbellman.model.structure import Structure
 from jaxbellman.model.tables import Tables, tabulate
@@ -97,6 +97,22 @@ class MDP:
         }
         return _finish(building.from_transitions(columns, done, n_states, n_actions, options))
 
+    @staticmethod
+    def from_function(
+        step: function.Step,
+        n_states: int,
+        n_actions: int,
+        n_outcomes: int,
+        **options: Unpack[Options],
+    ) -> MDP:
+        """From `step(s, a, k) -> (next_state, probability, reward, done)`, written in JAX.
+
+        With over 20 million outcomes, they are computed when needed rather than stored.
+        """
+        sizes = {"n_states": n_states, "n_actions": n_actions, "n_outcomes": n_outcomes}
+        dynamics = function.Dynamics(step, *(arguments.count(*size) for size in sizes.items()))
+        return _finish(function.from_function(dynamics, options))
+
     @property
     def n_states(self) -> int:
         return self.structure.n_states
@@ -154,7 +170,10 @@ class MDP:
 def tables_of(operand: MDP | Tables) -> Tables:
     if isinstance(operand, Tables):
         return operand
-    return tabulate(operand.structure, *jax.tree.leaves(operand))
+    structure, leaves = operand.structure, jax.tree.leaves(operand)
+    if isinstance(structure, function.FunctionStructure):
+        return structure.tabulate(*leaves)
+    return tabulate(structure, *leaves)
 
 
 def stack(models: Sequence[MDP]) -> MDP:
@@ -185,6 +204,11 @@ def _finish(parts: Parts) -> MDP:
         raise InvalidInputError("this is a stack of models: evaluate it under jax.vmap")
     leaves = [leaf if has_tracer(leaf) else np.asarray(leaf, np.float64) for leaf in leaves]
     checks.check_every_state_acts(structure)
+    if isinstance(structure, function.FunctionStructure):
+        checks.check_initial(structure, leaves[2])
+        mdp = _restore(structure, *leaves[:2], leaves[2] / leaves[2].sum())
+        vars(mdp)["operand"] = float64.to_device(tables_of(mdp))
+        return mdp
     for check, leaf in zip(
         (checks.check_probabilities, checks.check_rewards, checks.check_initial),
         leaves,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 from jaxtyping import Bool
@@ -52,6 +52,8 @@ class Structure(abc.ABC):
     state_names: tuple[str, ...] | None
     action_names: tuple[str, ...] | None
 
+    is_listed: ClassVar[bool] = True  # whether its outcomes are stored
+
     @abc.abstractmethod
     def sum_outcomes(self, per_outcome: AnyArray) -> AnyArray:
         """Sums [S, A] over the outcomes of each pair."""
@@ -73,8 +75,8 @@ class Structure(abc.ABC):
         """The way to apply P_pi without forming it."""
 
     @abc.abstractmethod
-    def explicit_form(self, deterministic: bool) -> ChainForm:
-        """The cheapest way to hold the entries of P_pi."""
+    def explicit_form(self, deterministic: bool) -> ChainForm | None:
+        """The cheapest way to hold the entries of P_pi, if they can be held."""
 
     @property
     @abc.abstractmethod

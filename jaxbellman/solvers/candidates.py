@@ -102,8 +102,8 @@ class Job:
     def build_time(self, form: ChainForm) -> float:
         return (4 * form.work.built + 10 * form.work.stored) * self.hardware.stream
 
-    def _oriented(self, form: ChainForm) -> Any:
-        return form.transposed() if self.shape.transposed else form
+    def _oriented(self, form: ChainForm | None) -> Any:
+        return form.transposed() if form and self.shape.transposed else form
 
     @functools.cached_property
     def forms(self) -> list[ChainForm]:
@@ -216,8 +216,10 @@ def elimination(job: Job) -> Candidate | None:
     )
 
 
-def lu(job: Job) -> Candidate:
+def lu(job: Job) -> Candidate | None:
     speed, size, form = job.hardware, job.n_states**2, job.explicit_form
+    if form is None:
+        return None
     factors = _Factors(
         build=lambda _: DenseLU(form),
         factorise=lambda _: (
@@ -251,8 +253,10 @@ def sparse_lu(job: Job) -> Candidate | None:
     return _direct_or_shared(job, factors, form)
 
 
-def doubling(job: Job) -> Candidate:
+def doubling(job: Job) -> Candidate | None:
     speed, form = job.hardware, job.explicit_form
+    if form is None:
+        return None
     if isinstance(form, SelectedForm) and form.width == 1:
         floats = 4 * job.n_states
         step = job.n_states * 3 * speed.index + job.n_values * (speed.gather + 2 * speed.stream)

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+.PHONY: run test lint benchmark gpu
+
+run: $(VENV)/.gym
+	$(VENV)/bin/jaxbellman sweep configs/taxi.toml
+
+test: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/pyright --pythonpath $(VENV)/bin/python
+
+benchmark: $(VENV)/.bench
+	$(VENV)/bin/python scripts/benchmark.py
+
+gpu: $(VENV)/.test $(VENV)/.cuda $(VENV)/.gpu-peers
+	$(VENV)/bin/python scripts/gpu_check.py
+
+$(VENV)/bin/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet uv
+
+# Each of these files records that the package is installed with one extra.
+$(VENV)/.%: pyproject.toml | $(VENV)/bin/uv
+	$(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python --compile-bytecode --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,18 @@
+"""Find when a queue should speed up, among all pairs of thresholds, and check it is optimal."""
+
+import numpy as np
+
+import jaxbellman as jb
+
+mdp = jb.problems.queue(60)
+thresholds = np.stack(np.triu_indices(30), axis=-1)
+gammas = [0.9, 0.99, 0.999]
+result = jb.evaluate(mdp, jb.policies.threshold(mdp, thresholds), gammas)
+regret = jb.optimize(mdp, gammas).expected_return - result.expected_return
+
+for column, gamma in enumerate(gammas):
+    best = regret[:, column].argmin()
+    medium, fast = thresholds[best]
+    print(
+        f"gamma {gamma}: medium from {medium} jobs, fast from {fast}; regret {abs(regret[best, column]):.2f}"
+    )

@@ -1,0 +1,53 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parent.parent / "jaxbellman"
+# A module may import from its own layer and from those before it.
+LAYERS = [
+    "errors",
+    "extras",
+    "numerics",
+    "model",
+    "inputs",
+    "operators",
+    "iteration",
+    "solvers",
+    "evaluation",
+    "analysis",
+    "policies",
+    "problems",
+    "io",
+    "plot",
+    "sweep",
+    "cli",
+    "__main__",
+]
+MODULES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
+
+
+def imported_layers(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.split(".")[1] for name in names if name.startswith("jaxbellman."))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    own = [
+        path for path in MODULES if path.relative_to(PACKAGE).parts[0].removesuffix(".py") == layer
+    ]
+    assert own
+    for path in own:
+        assert set(imported_layers(path)) <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+
+
+def test_every_module_has_a_layer():
+    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in MODULES} == set(
+        LAYERS
+    )
