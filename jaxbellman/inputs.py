@@ -81,6 +81,8 @@ def check_policies(mdp: MDP, policy: AnyArray, shape: tuple[int, ...]) -> None:
 
 def gammas(given: Any) -> AnyArray:
     """Discount factors: in NumPy and float64, unless they are traced."""
+    if isinstance(given, float) and 0 <= given <= 1:
+        return np.array(given)
     gamma = arguments.host_numbers("gamma", given)
     if not isinstance(gamma, np.ndarray):
         return gamma if jnp.issubdtype(gamma.dtype, jnp.floating) else gamma.astype(jnp.float32)

@@ -1,28 +1,24 @@
 """Time jaxbellman beside its peers. `--help` lists the options; docs/performance.md has the method."""
 
+import bench  # noqa: F401  (sets the environment first)
+
+# isort: split
 import dataclasses
 import json
-import multiprocessing
 import os
 import platform
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
-# Peers get OpenBLAS at its best, and a share of the card. Both must be set before the imports.
-for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-    os.environ.pop(_name, None)
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+import cyclopts
+import jax
+import numpy as np
+from bench import ceilings, cpu_peers, gpu_peers, report, timing, workloads
+from bench.problem import Problem
 
-import cyclopts  # noqa: E402
-import jax  # noqa: E402
-import numpy as np  # noqa: E402
-from bench import ceilings, cpu_peers, gpu_peers, report, timing, workloads  # noqa: E402
-from bench.problem import Problem  # noqa: E402
-
-import jaxbellman as jb  # noqa: E402
+import jaxbellman as jb
 
 SUITES = {"cpu": (workloads.CPU, cpu_peers.PEERS), "gpu": (workloads.GPU, gpu_peers.PEERS)}
 
@@ -55,11 +51,11 @@ def main(
     options = {"suite": suite, "states": states, "policies": policies, "seed": seed}
     results: dict[str, Any] = {
         "options": options,
-        "machine": _apart(describe_machine),
+        "machine": timing.apart(describe_machine),
         "workloads": [],
     }
     for name in names or SUITES[suite][0]:
-        row = _apart(
+        row = timing.apart(
             run_workload, name, suite, states, policies, seed, peer_seconds if peers else 0
         )
         results["workloads"].append(row)
@@ -70,12 +66,6 @@ def main(
     print(report.table(results))
     if peers:
         report.chart(results, out / f"{suite}.png")
-
-
-def _apart(function: Any, *arguments: Any) -> Any:
-    """In a process of its own, so that first calls and peak memory are its own too."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def describe_machine() -> dict[str, Any]:
@@ -100,7 +90,7 @@ def run_workload(
 
     first_call, result = timing.once(lambda: jb.evaluate(mdp, policies, gammas))
     method, steps, last = result.method, int(result.steps.max()), np.asarray(result.values[-1])
-    values, bounds = np.asarray(result.values[:4]), np.asarray(result.error_bound[:4])
+    sample = jax.tree.map(lambda field: np.array(field[:4]), result)
     del result
     seconds = timing.warm(lambda: jb.evaluate(mdp, policies, gammas))
     row = {
@@ -121,16 +111,13 @@ def run_workload(
         raise AssertionError(f"{name}: jaxbellman's residual allows an error of {row['error']:.1e}")
     row |= ceilings.of_workload(mdp, problem, policies, row)
 
-    rewards = np.array([np.abs(problem.rewards_of(policy)).max() for policy in policies[:4]])
-    truth = timing.Truth(values, bounds, np.maximum(np.abs(values).max(axis=-1), rewards[:, None]))
+    truth = timing.Truth.of(sample, problem, policies)
     times = (
         timing.time_peers(peers, problem, policies, gammas, truth, peer_seconds)
         if peer_seconds
         else []
     )
-    best = min(
-        (peer for peer in times if peer.is_right), key=lambda peer: peer.seconds, default=None
-    )
+    best = timing.fastest(times)
     return row | {
         "peers": [dataclasses.asdict(peer) | {"right": peer.is_right} for peer in times],
         "fastest_peer": best and best.name,

@@ -1,5 +1,8 @@
 """Time `method="auto"` beside every explicit method, on inputs of many kinds."""
 
+import bench  # noqa: F401  (sets the environment first)
+
+# isort: split
 import math
 import statistics
 

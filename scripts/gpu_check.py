@@ -40,7 +40,7 @@ def main(*stages: Stage, rehearse: bool = False, out: Path = Path("runs/gpu")) -
         if rehearse:
             commands["benchmark"] += [
                 "--states",
-                "0.01",
+                "0.002",
                 "--policies",
                 "0.001",
                 "--peer-seconds",

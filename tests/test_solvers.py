@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
+from bench import spread
 
 import jaxbellman as jb
 from jaxbellman.evaluation import planning, tiles
@@ -129,3 +130,13 @@ def test_solvers_lower_for_cuda_without_a_host_callback(method, float64):
     assert "stablehlo.while" in lowered
     assert "callback" not in lowered
     assert "xf32>" not in lowered
+
+
+@pytest.mark.parametrize("mixes", [True, False], ids=["tandem queue", "ring"])
+def test_bicgstab_helps_where_it_can_and_is_backed_up_where_not(mixes):
+    mdp = jb.problems.tandem_queue(7, 4) if mixes else spread.ring_or_jump(3000, seed=0)
+    policy = jb.policies.uniform(mdp) if mixes else np.tile([1.0, 0], (3000, 1))
+    result = jb.evaluate(mdp, policy, 0.9999)
+    assert "+bicgstab+" in result.method
+    assert result.steps < 500 or not mixes
+    oracle.assert_certified(result, oracle.values(*oracle.arrays_of(mdp), policy, 0.9999), 1e-10)

@@ -35,9 +35,7 @@ def from_residual(
     """|v - v_pi| <= horizon * |r + gamma P v - v|, for one policy and one gamma."""
     size = norm(values)
     floor = horizon * _rounding(roundings + _INPUT_ROUNDINGS, source_size + size)
-    # XLA's maximum can drop a NaN, but not an infinity.
-    gap = norm(jnp.where(jnp.isnan(residual), jnp.inf, residual))
-    return _bound(horizon * gap + floor, floor, size, source_size)
+    return _bound(horizon * norm(residual) + floor, floor, size, source_size)
 
 
 def from_series(series: Series, source_size: Array, horizon: Array, roundings: int) -> Bound:

@@ -24,6 +24,8 @@ from jaxbellman.solvers.choice import METHODS
 DEFAULT_MAX_STEPS = 10_000_000
 _MOST_STEPS = 2**31 - 1
 
+_identity = jax.jit(lambda tree: tree)
+
 Compute = Callable[..., Members]  # from a context, a batch and any extra arrays
 
 
@@ -155,7 +157,9 @@ def _flatten(
     policy_shape = inputs.batch_shape(policy)
     flat = (math.prod(policy_shape), gamma.size)
     policies = policy.reshape(flat[0], *policy.shape[len(policy_shape) :])
-    gammas = namespace(gamma).broadcast_to(gamma.astype(float).ravel(), flat)
+    gammas = gamma.astype(float).reshape(1, -1)
+    if flat[0] > 1:
+        gammas = namespace(gamma).broadcast_to(gammas, flat)
     if starts is not None:
         starts = namespace(starts).broadcast_to(
             starts, (*policy_shape, *gamma.shape, structure.n_states)
@@ -224,7 +228,9 @@ def _reshape(members: Members, shape: tuple[int, ...], gamma: AnyArray, method: 
 
 def _package(members: Members, shape: tuple[int, ...], gamma: AnyArray, method: str) -> Evaluation:
     if float64.enabled():
-        return jax.device_put(_reshape(members, shape, gamma, method))
+        result = _reshape(members, shape, gamma, method)
+        # For one policy, a compiled identity saves half of the whole call's time.
+        return _identity(result) if len(shape) == gamma.ndim else jax.device_put(result)
     return _reshape(Members(*map(np.asarray, members)), shape, gamma, method)
 
 

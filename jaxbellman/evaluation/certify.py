@@ -57,7 +57,7 @@ def solve(
     system: System, solvers: tuple[Solver, ...], tolerance: Tolerance, start: Values | None
 ) -> tuple[Estimate, Int[Array, "B G"]]:
     """The best estimate that the solvers reach, with its true bound, and each member's status."""
-    estimate = _from_zero(system)
+    estimate = zero = _from_zero(system)
     first = solvers[0]
     if start is not None:
         estimate = _warm(system, first, start, estimate)
@@ -67,7 +67,7 @@ def solve(
         estimate = _open_with_sweeps(system, first, tolerance, estimate)
         solvers = solvers[1:] or solvers
     for solver in solvers:
-        estimate = _refine(system, solver, tolerance, estimate)
+        estimate = _refine(system, solver, tolerance, estimate, is_first=estimate is zero)
 
     out_of_steps = estimate.steps > tolerance.max_steps - solvers[-1].stride
     missed = jnp.where(
@@ -78,16 +78,14 @@ def solve(
     return estimate, jnp.where(tolerance.is_met(estimate.bound), Status.CONVERGED, missed)
 
 
-def _refine(system: System, solver: Solver, tolerance: Tolerance, estimate: Estimate) -> Estimate:
+def _refine(
+    system: System, solver: Solver, tolerance: Tolerance, estimate: Estimate, is_first: bool
+) -> Estimate:
     """Correct the values by the solution for their residual, until that stops being of use."""
 
     def correct(state: tuple[Estimate, Array, Array]) -> tuple[Estimate, Array, Array]:
         estimate, unfinished, round_ = state
-        # Were the chain the same in every round, XLA would build it even when none is needed.
-        policy = jax.tree.map(
-            lambda lanes: jnp.where(unfinished.any(axis=1), lanes, 0), system.policy
-        )
-        chain = solver.form.build(system.model, policy)
+        chain = solver.form.build(system.model, system.policy)
         residual = jnp.where(unfinished, _residual(system, chain, estimate.values), 0)
         goal = _goal(system, tolerance, estimate, unfinished, round_)
         proposal = solver.solve(chain, system.gammas, residual, goal)
@@ -108,9 +106,13 @@ def _refine(system: System, solver: Solver, tolerance: Tolerance, estimate: Esti
         finished = tolerance.is_met(estimate.bound) | _is_at_floor(estimate.bound, tolerance)
         return system.wanted & ~finished & (estimate.steps <= tolerance.max_steps - solver.stride)
 
-    return jax.lax.while_loop(
-        lambda state: state[1].any(), correct, (estimate, needs_work(estimate), jnp.array(0))
-    )[0]
+    def correct_if_needed(state: tuple[Estimate, Array, Array]) -> tuple[Estimate, Array, Array]:
+        # Always true. Without it XLA builds the chain ahead of a loop that may run no round.
+        return jax.lax.cond(state[2] >= 0, correct, lambda same: same, state)
+
+    body = correct if is_first else correct_if_needed
+    start = (estimate, needs_work(estimate), jnp.array(0))
+    return jax.lax.while_loop(lambda state: state[1].any(), body, start)[0]
 
 
 def _residual(system: System, chain: Chain, values: Values) -> Values:
@@ -123,9 +125,10 @@ def _measure(system: System, chain: Chain, values: Values) -> Bound:
     for_one = functools.partial(bound.from_residual, roundings=roundings, norm=system.norm)
     over_gammas = jax.vmap(for_one, in_axes=(1, 1, 0, 0))
     over_policies = jax.vmap(over_gammas, in_axes=(1, 1, 0, 0))
-    return over_policies(
-        _residual(system, chain, values), values, system.source_size, system.horizon
-    )
+    residual = _residual(system, chain, values)
+    # XLA's maximum can drop a NaN, but not an infinity.
+    residual = jnp.where(jnp.isnan(residual), jnp.inf, residual)
+    return over_policies(residual, values, system.source_size, system.horizon)
 
 
 def input_roundings(model: Tables) -> int:

@@ -34,26 +34,31 @@ def solve_eagerly(context: Context, batch: Batch) -> Members:
     plan, slab, n_threads = planning.for_slabs(context, batch)
     model = _tables_on(context.model, device)
     if on_host:
-        batch = jax.tree.map(np.asarray, batch)
+        batch = Batch(*(None if array is None else np.asarray(array) for array in batch))
+
+    def solve_slab(first: int) -> tuple[jax.Array, jax.Array]:
+        part = Batch(*(None if array is None else _cut(array, first, slab) for array in batch))
+        if on_host:
+            # The copies in and out also change the layout, which saves XLA two buffers.
+            return _solve_tiles(model, plan, context.tolerance, tiles.to_tiles(part, plan.tile))
+        return _solve_batch(model, plan, context.tolerance, part)
+
+    shape = (*batch.gammas.shape, model.n_states)
+    if on_host and n_policies == plan.tile and math.prod(shape) <= _TRANSPOSED_AT_ONCE:
+        tile, figures = map(np.asarray, solve_slab(0))
+        return Members(tile[0].transpose(1, 2, 0).copy(), *figures.transpose(2, 0, 1).copy())
+
     keep = context.options.keep_on_device
-    values = (_DeviceResult if keep else _HostResult)((*batch.gammas.shape, model.n_states))
+    values = (_DeviceResult if keep else _HostResult)(shape)
     keep &= batch.gammas.size > _SMALL_SUMMARY
     summary = (_DeviceResult if keep else _HostResult)((*batch.gammas.shape, 6))
 
-    def solve_slab(first: int) -> None:
+    def store_slab(first: int) -> None:
         with jax.enable_x64(True):
-            part = Batch(*(None if array is None else _cut(array, first, slab) for array in batch))
-            if on_host:
-                # The copies in and out also change the layout, which saves XLA two buffers.
-                solved = _solve_tiles(
-                    model, plan, context.tolerance, tiles.to_tiles(part, plan.tile)
-                )
-            else:
-                solved = _solve_batch(model, plan, context.tolerance, part)
-            values.write(first, solved[0])
-            summary.write(first, solved[1])
+            for result, part in zip((values, summary), solve_slab(first), strict=True):
+                result.write(first, part)
 
-    threads.for_each(solve_slab, range(0, n_policies, slab), n_threads)
+    threads.for_each(store_slab, range(0, n_policies, slab), n_threads)
     return Members(values.array, *summary.array.transpose(2, 0, 1))
 
 

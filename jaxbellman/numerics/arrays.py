@@ -31,7 +31,9 @@ def pytree(cls: type[T]) -> type[T]:
 
 
 def has_tracer(tree: Any) -> bool:
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+    return not isinstance(tree, np.ndarray) and any(
+        isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree)
+    )
 
 
 def namespace(*arrays: AnyArray) -> Any:

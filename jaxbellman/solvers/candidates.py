@@ -11,6 +11,7 @@ from jaxbellman.numerics import threads
 from jaxbellman.numerics.arrays import T, power_of_two_below
 from jaxbellman.solvers import ordering
 from jaxbellman.solvers.base import Solver
+from jaxbellman.solvers.bicgstab import BiCGStab
 from jaxbellman.solvers.direct import Direct, Factoriser
 from jaxbellman.solvers.doubling import Doubling
 from jaxbellman.solvers.elimination import Elimination
@@ -151,6 +152,13 @@ def sweeps(job: Job, patience: int | None = None) -> Candidate:
         return Candidate(lambda: kind(form, block, job.can_end, patience), time, floats, least)
 
     return min(map(with_form, job.forms), key=lambda candidate: candidate.time)
+
+
+def bicgstab(job: Job, patience: int) -> Candidate:
+    plain = sweeps(job)
+    return plain._replace(
+        build=lambda: BiCGStab(plain.build().form, patience), floats=plain.floats + 4 * job.n_values
+    )
 
 
 class _Factors(NamedTuple):

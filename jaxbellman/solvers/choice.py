@@ -1,5 +1,7 @@
 """Choose the solvers for a job, and how many policies they get at once."""
 
+import math
+
 import numpy as np
 
 from jaxbellman.errors import InvalidInputError
@@ -12,8 +14,9 @@ from jaxbellman.solvers.sweeps import Sweeps
 
 METHODS = ("auto", Sweeps.name, *candidates.DIRECT)
 
-_FAST_MIXING = 30  # the sweeps that a chain needs if it mixes like a random graph
+_FAST_MIXING = 40  # the sweeps that a chain needs if it mixes like a random graph
 _LOW_GAMMA = 150  # the sweeps that any chain needs at gamma = 0.87
+_KRYLOV = 1500  # a direct solver that costs this many sweeps is worth trying BiCGStab before
 _NEVER = 10**6  # a direct solver that costs this many sweeps is not worth compiling
 
 
@@ -63,13 +66,24 @@ def _choose(job: Job) -> list[Candidate]:
         if (candidate := propose(job)) and 8 * candidate.floats <= job.memory
     ]
     direct = min(fitting, key=lambda candidate: candidate.time, default=None)
-    if direct is None or direct.time > _NEVER * sweeps.time:
-        return [_expected(sweeps)]
     # A direct solution is checked by one more product for each gamma; a series bounds itself.
-    break_even = direct.time / sweeps.time + job.n_gammas
-    if break_even < _FAST_MIXING or (break_even < _LOW_GAMMA and not _mixes_fast(job)):
+    break_even = direct.time / sweeps.time + job.n_gammas if direct else math.inf
+    # One or two gammas may well be low. Of many, some are high, and then only mixing helps.
+    few_gammas = job.n_gammas <= 2
+    needs_mixing = break_even < _LOW_GAMMA and not few_gammas
+    if direct and (break_even < _FAST_MIXING or (needs_mixing and not _mixes_fast(job))):
         return [direct]
-    return [_expected(candidates.sweeps(job, power_of_two_below(1.4 * break_even))), direct]
+    last = direct if direct and break_even < _NEVER else sweeps
+    if few_gammas and break_even > _KRYLOV:
+        products = power_of_two_below(min(break_even / 4, _NEVER / 100))
+        return [
+            _expected(candidates.sweeps(job, _LOW_GAMMA)),
+            candidates.bicgstab(job, products),
+            last,
+        ]
+    if last is sweeps:
+        return [_expected(sweeps)]
+    return [_expected(candidates.sweeps(job, power_of_two_below(1.4 * break_even))), last]
 
 
 def _expected(sweeps: Candidate) -> Candidate:

@@ -105,8 +105,10 @@ def estimate_fill(adjacency: Any) -> Fill:
     spans = np.abs(np.repeat(position, np.diff(edges.indptr)) - position[edges.indices])
     front = float(spans.max(initial=0) + (~ordinary).sum() + 1)
     # A dense block the size of the front, plus the smaller ones of a nested dissection.
-    entries = min(front**2 + 6 * n_states * np.log2(front + 1), 2 * n_states * front) + edges.nnz
-    return Fill(entries, min(front**3 + 12 * n_states * front, n_states * front**2))
+    entries = (
+        min(3 * front**2 + 6 * n_states * np.log2(front + 1), 2 * n_states * front) + edges.nnz
+    )
+    return Fill(entries, min(10 * front**3 + 8 * n_states * front, n_states * front**2))
 
 
 def _by_rank(rank: np.ndarray) -> Choose:

@@ -72,8 +72,10 @@ def common_direction(source: Values, leader: Array) -> tuple[Array, PerMember, A
     leading = jnp.take_along_axis(source, leader[None], axis=2)[..., 0]
     size = largest_magnitude(leading)
     direction = leading / jnp.where(size > 0, size, 1)
-    squared = jnp.maximum((direction**2).sum(axis=0), 1)[:, None]
-    multiples = (source * direction[..., None]).sum(axis=0) / squared
+    peak = jnp.abs(direction).argmax(axis=0)[None, :, None]
+    multiples = (
+        jnp.take_along_axis(source, peak, 0) * jnp.take_along_axis(direction[..., None], peak, 0)
+    )[0]
     rest = largest_magnitude(source - multiples * direction[..., None])
     return direction, multiples, rest <= 1e-3 * jnp.abs(multiples)
 

@@ -152,8 +152,8 @@ class Sweeps(Solver):
         if self.patience is None:
             return jnp.array(False)
         gain = jnp.log(before / now) / self.block
-        # Episodic chains show no gain until the first episodes end, so wait a while.
-        wait = self.patience // 16 if self.can_end else 0
+        # A chain may show no gain at first, and an episodic one none until episodes end.
+        wait = self.patience // (16 if self.can_end else 64)
         return (jnp.log(now / allowed) > gain * (self.patience - steps)) & (steps > wait)
 
     def next_terms(self, chain: Chain, term: Values) -> Float[Array, "block S B G"]:

@@ -13,7 +13,8 @@ import scipy.sparse
 
 from bench.problem import Peer, Problem, Solve
 
-_MOST_DENSE_STATES = 10_000
+_MOST_DENSE_STATES = 10_000  # on a GPU
+
 _MOST_KRYLOV_STEPS = 2000
 
 

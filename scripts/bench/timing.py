@@ -3,16 +3,19 @@
 import dataclasses
 import gc
 import math
+import multiprocessing
 import resource
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+import jaxbellman as jb
 from bench.problem import Peer, Problem
 
 ACCURACY = 1e-8
@@ -61,6 +64,25 @@ class Truth(NamedTuple):
     values: np.ndarray
     error_bound: np.ndarray
     scale: np.ndarray
+
+    @staticmethod
+    def of(result: jb.Evaluation, problem: Problem, policies: np.ndarray) -> "Truth":
+        values, bounds = np.asarray(result.values[:4]), np.asarray(result.error_bound[:4])
+        rewards = np.array([np.abs(problem.rewards_of(policy)).max() for policy in policies[:4]])
+        return Truth(values, bounds, np.maximum(np.abs(values).max(axis=-1), rewards[:, None]))
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a process of its own, so that first calls and peak memory are its own too."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def fastest(times: Sequence[PeerTime]) -> Any:
+    """Of the peers that were right, or None."""
+    return min(
+        (peer for peer in times if peer.is_right), key=lambda peer: peer.seconds, default=None
+    )
 
 
 def time_peers(
