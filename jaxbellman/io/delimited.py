@@ -15,8 +15,7 @@ import pyarrow.csv
 
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io.paths import open_text, quote
-from jaxbellman.io.sheet import Cells, Sheet, pc
-from jaxbellman.numerics import threads
+from jaxbellman.io.sheet import Cells, Sheet, is_empty, trim
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 100
@@ -53,16 +52,11 @@ def read_sheet(
         raise InvalidInputError(f"decimal is {decimal!r}; it must be '.' or ','")
     header = _find_header(path, required, optional, encoding)
     table = (encoding is None and _read_regular(path, header)) or _read_any(path, header, encoding)
-    columns = {name: table[position] for name, (position,) in header.positions.items()}
-
-    def trim(name: str) -> None:
-        columns[name] = pc.utf8_trim_whitespace(columns[name])
-
-    threads.for_each(trim, columns)
+    columns = {name: trim(table[position]) for name, (position,) in header.positions.items()}
     filled = np.zeros(len(table[0]), bool)
     for cells in columns.values():
         if not filled.all():
-            filled |= np.asarray(pc.not_equal(cells, ""))
+            filled |= ~is_empty(cells)
     if not filled.any():
         raise InvalidInputError(f"line {header.line}: there are no rows below the header")
     if not filled.all():
@@ -143,15 +137,14 @@ def _read_regular(path: Path, header: _Header) -> list[Cells] | None:
         table = pyarrow.csv.read_csv(
             path,
             pyarrow.csv.ReadOptions(skip_rows=header.line, column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=header.separator, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=header.separator),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid:
         return None
-    # Arrow lets a quote that is never closed swallow the rest of the file.
-    if not len(table) or re.search("[\r\n]", table.columns[-1][-1].as_py()):
-        return None
-    return table.columns
+    # Arrow lets a quote that is still open swallow the rest of a block.
+    last_cells = "".join(chunk[-1].as_py() for chunk in table.columns[-1].chunks if len(chunk))
+    return table.columns if len(table) and not re.search("[\r\n]", last_cells) else None
 
 
 def _read_any(path: Path, header: _Header, encoding: str | None) -> list[Cells]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io import listing
 from jaxbellman.io.paths import AnyPath, naming, open_text, quote, suggest
-from jaxbellman.io.sheet import Cells, Sheet, pc
+from jaxbellman.io.sheet import Cells, Sheet, occurs, pc
 from jaxbellman.model.building import Options
 from jaxbellman.model.mdp import MDP, Transitions
 
@@ -104,7 +104,7 @@ def read(
             rows = rows._replace(reward=_read_rewards(lines, model, per_state=False))
 
     # Both tools give a state without rows a loop. Where that pays nothing, the episode is over.
-    stuck = np.bincount(rows.state, minlength=n_states) == 0
+    stuck = ~occurs(rows.state, n_states)
     rows = listing.with_loops(rows, np.flatnonzero(stuck), 0, reward=0.0, done=False)
     terminal |= stuck & (per_state == 0) & ~in_goal
     if reach is None:

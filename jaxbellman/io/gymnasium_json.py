@@ -12,7 +12,7 @@ import pyarrow as pa
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io import listing
 from jaxbellman.io.paths import open_text, quote
-from jaxbellman.io.sheet import Sheet, cells_of, pc
+from jaxbellman.io.sheet import Sheet, cells_of, trim
 from jaxbellman.model.building import Options
 from jaxbellman.model.mdp import MDP
 
@@ -106,7 +106,7 @@ def _is_outcome(outcome: Any) -> bool:
 def _as_cells(entries: list[Any]) -> Any:
     """As text, so that a table's rules for names, numbers and flags hold here too."""
     texts = [str(entry) if isinstance(entry, str | int | float) else "" for entry in entries]
-    return pc.utf8_trim_whitespace(cells_of(texts))
+    return trim(cells_of(texts))
 
 
 def _place(*keys: Any) -> str:

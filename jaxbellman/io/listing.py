@@ -1,13 +1,14 @@
 """Models as lists of outcomes, which is how every text format holds them."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Unpack
 
 import numpy as np
 
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io.paths import quote, suggest
-from jaxbellman.io.sheet import Cells, Sheet, as_text, cells_of, number_labels, pc
+from jaxbellman.io.sheet import Cells, Sheet, as_text, cells_of, number_labels, occurs, pc, trim
 from jaxbellman.model import arguments
 from jaxbellman.model.building import Options
 from jaxbellman.model.mdp import MDP, Transitions
@@ -19,16 +20,19 @@ INITIAL = "initial_probability"
 
 def from_sheet(sheet: Sheet, **options: Unpack[Options]) -> MDP:
     """From a row for each outcome, with states and actions as names or numbers."""
-    states, actions = sheet.labels("state", "next_state"), sheet.labels("action")
+    with ThreadPoolExecutor(1) as helper:  # names are numbered on one core, so the rest go beside
+        numbering = helper.submit(sheet.labels, "state", "next_state")
+        actions = sheet.labels("action")
+        probability, reward = sheet.numbers("probability"), sheet.numbers("reward")
+        done = sheet.flags("done") if "done" in sheet.columns else np.zeros(len(reward), bool)
+        states = numbering.result()
     state, next_state = np.split(states.indices, 2)
-    done = sheet.flags("done") if "done" in sheet.columns else np.zeros(len(state), bool)
-    probability, reward = sheet.numbers("probability"), sheet.numbers("reward")
     sheet.refuse_cells(
-        np.isposinf(reward), "reward", "it must be finite, or -inf for an unavailable action"
+        reward == np.inf, "reward", "it must be finite, or -inf for an unavailable action"
     )
     rows = Transitions(state, actions.indices, next_state, probability, reward, done)
     terminal = read_terminal(options.get("terminal"), states.count, states.names)
-    defined = terminal | _any_at(state, states.count)
+    defined = terminal | occurs(state, states.count)
     if not defined.all() and (undefined := ~defined[next_state] & ~done).any():
         name = sheet.columns["next_state"][row := int(undefined.argmax())].as_py()
         others = (other for other, ok in zip(states.names or (), defined, strict=False) if ok)
@@ -37,19 +41,23 @@ def from_sheet(sheet: Sheet, **options: Unpack[Options]) -> MDP:
             f"the next state {quote(name)} is never defined: no row starts from it. If the episode "
             f"ends there, say so in a 'done' column or with terminal=.{suggest(name, others)}",
         )
-    check_probabilities(sheet, rows, terminal, options)
     if done.any():
+        check_probabilities(sheet, rows, terminal, options)
         # As in Gymnasium, a state whose every outcome stays, ends and pays nothing is terminal.
         inert = done & (next_state == state) & (reward == 0)
-        terminal |= ~_any_at(state[~inert], states.count)
+        terminal |= ~occurs(state[~inert], states.count)
     options["terminal"] = terminal
     options.setdefault("state_names", states.names)
     options.setdefault("action_names", actions.names)
     if INITIAL in sheet.columns and "initial" not in options:
         options["initial"] = _read_initial(sheet, state, states.count)
-    return MDP.from_transitions(
-        *rows[:5], done=done, n_states=states.count, n_actions=actions.count, **options
-    )
+    try:
+        return MDP.from_transitions(
+            *rows[:5], done=done, n_states=states.count, n_actions=actions.count, **options
+        )
+    except InvalidInputError:
+        check_probabilities(sheet, rows, terminal, options)
+        raise
 
 
 def check_probabilities(
@@ -120,7 +128,7 @@ def names_of(kind: str, names: Sequence[str] | None, count: int) -> Cells:
     if names is None:
         return np.arange(count)
     cells = as_text(cells_of(names))
-    read = number_labels(pc.utf8_trim_whitespace(cells))
+    read = number_labels(trim(cells))
     read_names = np.array(read.names or list(map(str, range(read.count))), object)
     for index, name in enumerate(names):
         if not name or read.indices[index] != index or read_names[index] != name:
@@ -156,7 +164,3 @@ def _read_initial(sheet: Sheet, state: np.ndarray, n_states: int) -> np.ndarray:
     differs = (given != 0) & (given != initial[state])
     sheet.refuse_cells(differs, INITIAL, "another row gives this state another")
     return initial
-
-
-def _any_at(indices: np.ndarray, size: int) -> np.ndarray:
-    return np.bincount(indices, minlength=size) > 0

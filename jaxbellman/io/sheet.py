@@ -23,6 +23,7 @@ _FALSE = ("false", "0", "0.0", "no", "n", "f", "", "falsch", "faux")
 _WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,14})(\.\d+([eE]\+\d+)?)?$"
 # 1,234 may be a thousand or not, but 0,234 and 1,23 and 1234,567 show a decimal comma.
 _THOUSANDS = r"^[^\d.,]*[1-9]\d{{0,2}}([{0}]\d{{3}})+([^\d{0}eE]\D*\d*)?$"
+_LEAST_OF_LENGTH = np.array([0, 0, *10 ** np.arange(1, 19)])
 _FORMULA = r"'*[=+\-@\t\r]"
 
 
@@ -50,14 +51,7 @@ class Sheet:
 
     def numbers(self, column: str, empty: float = np.nan) -> np.ndarray:
         """Decimals, fractions and percentages. `empty` is what an empty cell means, if anything."""
-        chunks = self.columns[column].chunks
-        starts = np.cumsum([0, *map(len, chunks)])
-        numbers = np.empty(starts[-1])
-
-        def parse(index: int) -> None:
-            numbers[starts[index] : starts[index + 1]] = _parse(chunks[index], self.decimal, empty)
-
-        threads.for_each(parse, range(len(chunks)))
+        numbers = _convert(self.columns[column], lambda c: _parse(c, self.decimal, empty), float)
         rule = f"it must be a number, such as 0{self.decimal}25 or 1/4"
         self.refuse_cells(np.isnan(numbers), column, rule)
         return numbers
@@ -77,8 +71,7 @@ class Sheet:
     def labels(self, *columns: str) -> Labels:
         """Number the things that some columns name. The indices are those of the columns joined."""
         for column in columns:
-            empty = pc.equal(self.columns[column], "")
-            self.refuse_cells(empty, column, "it must be a name or a number")
+            self.refuse_cells(is_empty(self.columns[column]), column, "it must be a name or number")
         chunks = itertools.chain(*(self.columns[column].chunks for column in columns))
         return number_labels(pa.chunked_array(chunks, pa.string()))
 
@@ -100,25 +93,48 @@ class Sheet:
 
 def number_labels(cells: Cells) -> Labels:
     """Whole numbers go in numerical order, and names in the order in which they first appear."""
-    numbers = _whole_numbers(cells)
-    if numbers is None:
+    try:
+        numbers = _convert(cells, _whole_numbers, np.int64)
+    except ValueError:
         return number_names(cells)
     least = int(numbers.min())
-    if int(numbers.max()) - least < len(numbers):  # counting is far quicker than sorting
+    if (count := int(numbers.max()) - least + 1) <= len(numbers):  # far quicker than sorting
         indices = numbers - least if least else numbers
-        if (counts := np.bincount(indices)).all():
-            names = list(map(str, range(least, least + len(counts)))) if least else None
-            return Labels(indices, len(counts), names)
+        if occurs(indices, count).all():
+            names = list(map(str, range(least, least + count))) if least else None
+            return Labels(indices, count, names)
     distinct, indices = np.unique(numbers, return_inverse=True)
     return Labels(indices, len(distinct), list(map(str, distinct.tolist())))
 
 
 def number_names(cells: Cells) -> Labels:
     spelled = cells.dictionary_encode().combine_chunks()
-    meant = pc.replace_substring_regex(spelled.dictionary, f"^'({_FORMULA})", r"\1")
-    meant = meant.dictionary_encode()
-    indices = np.asarray(meant.indices.take(spelled.indices))
-    return Labels(indices, len(meant.dictionary), meant.dictionary.to_pylist())
+    names, indices = spelled.dictionary, spelled.indices
+    if pc.starts_with(names, "'").true_count or pc.string_is_ascii(names).false_count:
+        names = pc.replace_substring_regex(names, f"^'({_FORMULA})", r"\1")
+        # An accented letter has two spellings in Unicode, which look alike.
+        meant = pc.utf8_normalize(names, "NFD").dictionary_encode().indices
+        names, indices = names.take(np.unique(meant, return_index=True)[1]), meant.take(indices)
+    return Labels(np.asarray(indices), len(names), names.to_pylist())
+
+
+def occurs(indices: np.ndarray, size: int) -> np.ndarray:
+    mask = np.zeros(size, bool)
+    mask[indices] = True
+    return mask
+
+
+def is_empty(cells: Cells) -> np.ndarray:
+    return np.asarray(pc.equal(pc.binary_length(cells), pa.scalar(0, pa.int32())))
+
+
+def trim(cells: Cells) -> Cells:
+    """Without blanks at either end. A look at the bytes is far quicker than a copy."""
+
+    def is_plain(chunk: Cells) -> bool:
+        return np.frombuffer(chunk.buffers()[2] or b"", np.int8).min(initial=127) > ord(" ")
+
+    return cells if all(map(is_plain, cells.chunks)) else pc.utf8_trim_whitespace(cells)
 
 
 def as_text(cells: Cells) -> Cells:
@@ -131,19 +147,27 @@ def cells_of(texts: Sequence[str]) -> Cells:
     return pa.chunked_array([pa.array(texts, pa.string())])
 
 
-def _whole_numbers(cells: Cells) -> np.ndarray | None:
-    """The numbers, if every cell is one: 7 and 7.0 are, but 007 is a name."""
-    with contextlib.suppress(pa.ArrowInvalid):
-        numbers = cells.cast(pa.int64())
-        odd = pc.and_(pc.starts_with(cells, "0"), pc.not_equal(cells, "0"))
-        if pc.any(pc.or_(odd, pc.starts_with(cells, "-0"))).as_py():
-            return None
-        return np.asarray(numbers)
-    if any(pc.match_substring_regex(chunk, _WHOLE_NUMBER).false_count for chunk in cells.chunks):
-        return None
-    with contextlib.suppress(pa.ArrowInvalid):
-        return np.asarray(cells.cast(pa.float64()).cast(pa.int64()))
-    return None
+def _convert(cells: Cells, convert: Callable[[Cells], Any], dtype: Any) -> np.ndarray:
+    """Chunk by chunk, on every core."""
+    starts = np.cumsum([0, *map(len, cells.chunks)])
+    converted = np.empty(len(cells), dtype)
+
+    def fill(index: int) -> None:
+        converted[starts[index] : starts[index + 1]] = convert(cells.chunk(index))
+
+    threads.for_each(fill, range(cells.num_chunks))
+    return converted
+
+
+def _whole_numbers(cells: Cells) -> Any:
+    """Raises ValueError unless every cell is one: 7 and 7.0 are, but 007 is a name."""
+    if not pc.ascii_is_decimal(cells).false_count:
+        numbers = np.asarray(cells.cast(pa.int64()))
+        if (numbers >= _LEAST_OF_LENGTH.take(pc.binary_length(cells), mode="clip")).all():
+            return numbers
+    elif not pc.match_substring_regex(cells, _WHOLE_NUMBER).false_count:
+        return cells.cast(pa.float64()).cast(pa.int64())
+    raise ValueError("these are names")
 
 
 def _parse(cells: Cells, decimal: str, empty: float) -> np.ndarray:
@@ -161,7 +185,7 @@ def _parse(cells: Cells, decimal: str, empty: float) -> np.ndarray:
 
 
 def _number(text: str, decimal: str) -> float:
-    text = text.replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"^\((\d.*)\)$", r"-\1", text.replace("\N{MINUS SIGN}", "-"))  # (5) is a loss
     thousands = f"{'.' if decimal == ',' else ','}' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
     if re.match(_THOUSANDS.format(thousands), text):
         text = re.sub(f"[{thousands}]", "", text)
