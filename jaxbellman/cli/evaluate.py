@@ -95,10 +95,10 @@ def evaluate(
         **options_for(model),
     )
     sources = policy or ["uniform"]
-    parts = [
-        _solve(mdp, source, gamma, rtol, q, len(sources) > 1, key=key, **options_for(source))
-        for source in sources
-    ]
+    parts = []
+    for source in sources:
+        options = {"key": key} if source.lower().endswith(".npz") else options_for(source)
+        parts.append(_solve(mdp, source, gamma, rtol, q, len(sources) > 1, **options))
     render = {"table": results.as_table, "csv": results.as_csv, "json": results.as_json}[format]
     try:
         sys.stdout.writelines(render(mdp, parts))

@@ -15,7 +15,7 @@ AnyPath = str | os.PathLike[str]
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
-class _FileError(InvalidInputError):
+class FileError(InvalidInputError):
     """The message already names its file."""
 
 
@@ -26,12 +26,12 @@ def naming(path: AnyPath) -> Iterator[Path]:
         raise InvalidInputError(f"{path!r} is not a path")
     try:
         yield Path(path)
-    except _FileError:
+    except FileError:
         raise
     except InvalidInputError as error:
-        raise _FileError(f"{path}: {error}") from None
+        raise FileError(f"{path}: {error}") from None
     except UnicodeError as error:
-        raise _FileError(
+        raise FileError(
             f"{path}: {error}. Save the file as UTF-8 text, or give its encoding, such as "
             "encoding='cp1252' or 'utf-16'."
         ) from None

@@ -1,0 +1,143 @@
+"""`jaxbellman evaluate`."""
+
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import oracle
+import pytest
+
+import jaxbellman as jb
+from jaxbellman.cli.app import main
+
+MODELS = Path(__file__).parent / "fixtures" / "models"
+MACHINE, POLICIES = MODELS / "machine.csv", MODELS / "machine_policies.csv"
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(jb.__file__).parents[1])}
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        try:
+            main(["evaluate", *map(str, arguments)])
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        return capsys.readouterr().out
+
+    return run
+
+
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+
+
+def test_csv(run):
+    out = run(MACHINE, "--policy", POLICIES, "--gamma", 0.5, "--gamma", 0.9, "--format", "csv")
+    header, *rows = csv.reader(io.StringIO(out))
+    mdp = jb.load(MACHINE)
+    expected = oracle.values(*oracle.arrays_of(mdp), jb.load_policies(POLICIES, mdp), [0.5, 0.9])
+    assert header == ["policy", "gamma", "state", "value"]
+    assert [row[:3] for row in rows] == [
+        [policy, gamma, state]
+        for policy in ("careful", "reckless")
+        for gamma in ("0.5", "0.9")
+        for state in mdp.state_names
+    ]
+    np.testing.assert_allclose([float(row[3]) for row in rows], expected.ravel(), rtol=1e-9)
+
+
+def test_q_in_csv_has_the_available_actions(run):
+    rows = csv.DictReader(io.StringIO(run(MACHINE, "--gamma", 0, "--q", "--format", "csv")))
+    assert [(r["action"], float(r["q"])) for r in rows if r["state"] == "broken"] == [
+        ("repair", -20),
+        ("sell", 2.25),
+    ]
+
+
+def test_the_optimal_policy_at_each_gamma_in_json(run):
+    out = run(MACHINE, "--policy=optimal", "--gamma=0", "--gamma=0.9", "--q", "--format=json")
+    document = json.loads(out)
+    myopic, patient = document["results"]
+    assert document["states"] == ["new", "worn", "broken", "sold"]
+    assert myopic["actions"] == ["run", "repair", "sell", None]
+    assert myopic["q"][1] == [-614, -4, None]
+    assert patient["actions"] == ["run", "repair", "repair", None]
+    assert patient["values"][0] == pytest.approx(520 / 7, abs=patient["error_bound"] + 1e-12)
+
+
+def test_a_return_that_diverges_is_still_json(run):
+    out = run(MACHINE, "--policy", POLICIES, "--gamma", 1, "--format", "json")
+    careful, reckless = json.loads(out, parse_constant=pytest.fail)["results"]
+    assert careful["values"] == ["Infinity"] * 3 + [0]
+    assert reckless["values"] == pytest.approx([-1161.75, -1201.75, 2.25, 0])
+
+
+def test_the_table(run):
+    out = run(MODELS / "bold.tra", "--labels", MODELS / "bold.lab", "--reach", "rich",
+              "--gamma", 1, "--policy", "optimal", "--q")  # fmt: skip
+    title, header, *rows = out.splitlines()
+    assert title.startswith("policy optimal, gamma 1.0: expected return 0.400000")
+    assert header.split() == ["state", "value", "action", "q(0)", "q(1)"]
+    assert list(map(float, rows[2].split())) == pytest.approx([2, 0.4, 1, 0.352, 0.4])
+    assert rows[1].split()[-1] == "-"
+
+
+def test_several_sources_are_told_apart(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("a.npz", mine=[0, 1, 1, 0], other=[0])
+    np.save("b.npy", [[0, 1, 1, 0], [0, 1, 2, 0]])
+    sources = [f"--policy={source}" for source in ("a.npz", "b.npy", POLICIES, "uniform")]
+    out = run(MACHINE, *sources, "--key", "mine", "--gamma", 0.9, "--format", "json")
+    assert [entry["policy"] for entry in json.loads(out)["results"]] == [
+        *("a.npz", "b.npy:0", "b.npy:1", f"{POLICIES}:careful", f"{POLICIES}:reckless", "uniform")
+    ]
+
+
+def test_names_stay_text(run, tmp_path):
+    names = ["007", "NA", '=A1,"', "\x1b[2J"]
+    jb.save(
+        jb.MDP.from_dense(np.eye(4)[:, None], np.ones(4), state_names=names), tmp_path / "m.npz"
+    )
+    rows = csv.DictReader(io.StringIO(run(tmp_path / "m.npz", "--gamma", 0, "--format", "csv")))
+    assert [row["state"] for row in rows] == ["007", "NA", "'=A1,\"", "\x1b[2J"]
+    assert "\x1b" not in run(tmp_path / "m.npz", "--gamma", 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([MODELS / "none.csv", "--gamma=0.9"], "none.csv"),
+        ([MODELS, "--gamma=0.9"], "must end in"),
+        ([MACHINE, "--gamma=1.5"], "is 1.5"),
+        ([MACHINE, "--gamma=0.9", "--policy=best"], "a file, 'uniform' or 'optimal'"),
+        ([MACHINE, "--gamma=0.9", "--layout=sas"], "no option 'layout'"),
+        ([MACHINE, "--gamma=0.9", "--encoding=klingon"], "encoding is 'klingon'"),
+        ([MACHINE, "--gamma=0.9", "--rtol=0"], "missed their tolerance"),
+    ],
+)
+def test_a_mistake_is_one_message(run, arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        run(*arguments)
+
+
+def test_a_wrong_file_from_the_shell(tmp_path):
+    (tmp_path / "bad.csv").write_text(MACHINE.read_text().replace("6.5", "six"))
+    done = python("-m", "jaxbellman", "evaluate", tmp_path / "bad.csv", "--gamma", 0.9)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "bad.csv: line 4: reward is 'six'" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("arguments", [["evaluate", "--help"], ["--version"]])
+def test_help_loads_nothing_heavy(arguments):
+    done = python("-X", "importtime", "-m", "jaxbellman", *arguments)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "cyclopts" in loaded) == (0, True)
+    assert not loaded & {"jax", "pyarrow", "matplotlib"}

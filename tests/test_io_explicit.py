@@ -1,0 +1,112 @@
+"""PRISM and Storm files, on the gambler's ruin from 2 of 4 with a chance of 0.4."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxbellman as jb
+
+MODELS = Path(__file__).parent / "fixtures" / "models"
+WIN = (1 - 1.5 ** np.arange(5)) / (1 - 1.5**4)
+DURATION = (np.arange(5) - 4 * WIN) / 0.2
+TIMID, BOLD = np.zeros(5, int), np.array([0, 0, 1, 0, 0])
+
+
+@pytest.fixture(autouse=True)
+def _among_the_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(MODELS, tmp_path / "models"))
+
+
+def change(name, old, new):
+    assert old in Path(name).read_text()
+    Path(name).write_text(Path(name).read_text().replace(old, new))
+
+
+@pytest.mark.parametrize("name", ["ruin", "bold"])
+def test_the_probability_of_reaching(name):
+    result = jb.evaluate(jb.load(f"{name}.tra", labels=f"{name}.lab", reach="rich"), TIMID, 1)
+    np.testing.assert_allclose(result.values, WIN, atol=1e-12)
+    np.testing.assert_allclose(result.expected_return, WIN[2])
+
+
+def test_prism_rewards_add():
+    files = {"labels": "ruin.lab", "until": "over", "state_rewards": "ruin.srew"}
+    np.testing.assert_allclose(jb.evaluate(jb.load("ruin.tra", **files), TIMID, 1).values, DURATION)
+    both = jb.load("ruin.tra", **files, transition_rewards="ruin.trew")
+    visits = 1 / (1 - 2 * 0.4 * 0.6)
+    found = jb.evaluate(both, TIMID, 1).expected_return
+    np.testing.assert_allclose(found, DURATION[2] + 0.5 * visits)
+
+
+@pytest.mark.parametrize("dialect", ["storm", "prism"])
+def test_choices_and_their_rewards(dialect):
+    if dialect == "prism":
+        change("bold.tra", "mdp\n", "5 6 10\n")
+        change("bold.tra", "0.4 \n", "0.4 bet\n")
+        change("bold.state.rew", "1 1\n", "5 3\n1 1\n")
+        change("bold.trans.rew", "2 1 0 2", "5 6 2\n2 1 0 2")
+    rewards = {"state_rewards": "bold.state.rew", "transition_rewards": "bold.trans.rew"}
+    mdp = jb.load("bold.tra", labels="bold.lab", until="over", **rewards)
+    assert mdp.available[1:4].tolist() == [[True, False], [True, True], [True, False]]
+    found = jb.evaluate(mdp, [TIMID, BOLD], 1).expected_return
+    np.testing.assert_allclose(found, [DURATION[2], 1 + 0.6 * 2 + 0.4 * 7])
+
+
+def test_a_state_without_rows_loops():
+    assert jb.load("ruin.tra").terminal.tolist() == [False] * 4 + [True]
+    Path("last.srew").write_text("5 1\n4 3\n")
+    values = jb.evaluate(jb.load("ruin.tra", state_rewards="last.srew"), TIMID, 0.5).values
+    np.testing.assert_allclose(values[4], 6)
+
+
+ALL = {"labels": "ruin.lab", "state_rewards": "ruin.srew", "transition_rewards": "ruin.trew"}
+
+
+def test_files_from_windows():
+    clean = jb.load("ruin.tra", until="over", **ALL)
+    for path in Path().glob("ruin.*"):
+        text = path.read_text().replace("\n", " \r\n\r\n").replace(" 2", "\t2")
+        path.write_bytes(text.encode("utf-8-sig"))
+    saved = jb.load("ruin.tra", until="over", **ALL)
+    assert all(map(np.array_equal, saved.transitions(), clean.transitions()))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("ruin.tra", "5 7", "5 8", "line 2: the header promises 8 rows, but there are 7"),
+        ("ruin.tra", "5 7", "ctmc", "line 2: the header is 'ctmc'"),
+        ("ruin.tra", "DTMC", "CTMC", "line 1: the model is a CTMC"),
+        ("ruin.tra", "0 0 1", "0 1:0", "line 3: PRISM's 'rows' form"),
+        ("ruin.tra", "3 4 0.4", "3 5 0.4", "line 9: next_state is '5'"),
+        ("ruin.tra", "3 4 0.4", "3 4 0.3", "line 8: the probabilities of state '3' sum to 0.9"),
+        ("ruin.tra", "3 4 0.4", "3 4", "line 9: the row is '3 4'"),
+        ("ruin.tra", "3 4 0.4", "3 4 [0.3,0.5]", "line 9: probability is"),
+        ("ruin.lab", "4: 1", "5: 1", "line 5: the state is '5'"),
+        ("ruin.lab", "4: 1", "4: 7", "line 5: the label '7' is not declared"),
+        ("ruin.lab", "over", "Over", "there is no label 'over'.*Did you mean 'Over'"),
+        ("ruin.srew", "5 3", "6 3", "line 2: the header is '6 3'"),
+        ("ruin.srew", "3 1", "2 1", "line 5: an earlier row"),
+        ("ruin.trew", "2 3", "2 4", "line 4: the model has no such transition"),
+    ],
+)
+def test_a_mistake_is_refused_by_file_and_line(name, old, new, message):
+    change(name, old, new)
+    with pytest.raises(jb.InvalidInputError, match=f"^{name}: {message}"):
+        jb.load("ruin.tra", until="over", **ALL)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("a.drn", {}, "DRN format is not supported"),
+        ("a.pexp", {}, "combined format is not supported"),
+        ("ruin.tra", {"until": "over"}, "give labels="),
+        ("ruin.tra", {"reach": "rich", "until": "over"}, "takes no until="),
+    ],
+)
+def test_what_is_out_of_scope(name, options, message):
+    with pytest.raises(jb.InvalidInputError, match=message):
+        jb.load(name, **options)
