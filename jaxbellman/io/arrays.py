@@ -14,6 +14,7 @@ from jaxbellman.errors import InvalidInputError
 from jaxbellman.io.paths import quote
 from jaxbellman.numerics import memory
 
+_LONGEST_EMPTY_AXIS = 1 << 16  # an array without entries takes no bytes, whatever its shape
 _MOST_DEFLATION = 1032  # the best ratio that the method allows
 
 
@@ -74,7 +75,7 @@ def _check_header(file: IO[bytes], what: str, n_bytes: int) -> None:
             "Save plain arrays of numbers or strings."
         )
     claimed, held = math.prod(shape) * max(dtype.itemsize, 1), n_bytes - file.tell()
-    if claimed > held:
+    if claimed > held or (not claimed and max(shape) > _LONGEST_EMPTY_AXIS):
         raise InvalidInputError(
             f"{what} is cut short or damaged: its header claims the shape {shape}, which takes "
             f"{claimed:,} bytes, but there are {held:,}"

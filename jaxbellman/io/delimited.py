@@ -52,8 +52,8 @@ def read_sheet(
         raise InvalidInputError(f"decimal is {decimal!r}; it must be '.' or ','")
     header = _find_header(path, required, optional, encoding)
     table = (encoding is None and _read_regular(path, header)) or _read_any(path, header, encoding)
-    columns = {name: trim(table[position]) for name, (position,) in header.positions.items()}
-    filled = np.zeros(len(table[0]), bool)
+    columns = {name: trim(cells) for name, cells in table.items()}
+    filled = np.zeros(len(columns[required[0]]), bool)
     for cells in columns.values():
         if not filled.all():
             filled |= ~is_empty(cells)
@@ -130,7 +130,7 @@ def _simplify(title: str) -> str:
     return re.sub(r"\(.*|[\s_.#?\"]|(?<=\w)-", "", title.casefold())
 
 
-def _read_regular(path: Path, header: _Header) -> list[Cells] | None:
+def _read_regular(path: Path, header: _Header) -> dict[str, Cells] | None:
     """The columns at Arrow's speed, or None unless every row is as long as the header."""
     names = list(map(str, range(len(header.titles))))
     try:
@@ -144,13 +144,15 @@ def _read_regular(path: Path, header: _Header) -> list[Cells] | None:
         return None
     # Arrow lets a quote that is still open swallow the rest of a block.
     last_cells = "".join(chunk[-1].as_py() for chunk in table.columns[-1].chunks if len(chunk))
-    return table.columns if len(table) and not re.search("[\r\n]", last_cells) else None
+    if not len(table) or re.search("[\r\n]", last_cells):
+        return None
+    return {name: table[position] for name, (position,) in header.positions.items()}
 
 
-def _read_any(path: Path, header: _Header, encoding: str | None) -> list[Cells]:
+def _read_any(path: Path, header: _Header, encoding: str | None) -> dict[str, Cells]:
     """The columns, where rows may leave out or add empty cells at the end."""
     width = len(header.titles)
-    chunks: list[list[Cells]] = [[] for _ in range(width)]
+    chunks: dict[str, list[Cells]] = {name: [] for name in header.positions}
     rows = _rows(path, header, encoding)
     while batch := list(itertools.islice(rows, _BATCH_ROWS)):
         for line, cells in batch:
@@ -159,12 +161,10 @@ def _read_any(path: Path, header: _Header, encoding: str | None) -> list[Cells]:
                     f"line {line}: the row has {len(cells)} cells, but the header has {width}. "
                     f"A name or a number with {header.separator!r} in it needs quotes around it."
                 )
-            cells.extend([""] * (width - len(cells)))
-        for column, cells in zip(
-            chunks, zip(*(row for _, row in batch), strict=False), strict=False
-        ):
-            column.append(pa.array(cells, pa.string()))
-    return [pa.chunked_array(column, pa.string()) for column in chunks]
+        for name, (position,) in header.positions.items():
+            column = [cells[position] if position < len(cells) else "" for _, cells in batch]
+            chunks[name].append(pa.array(column, pa.string()))
+    return {name: pa.chunked_array(column, pa.string()) for name, column in chunks.items()}
 
 
 def _rows(path: Path, header: _Header, encoding: str | None) -> Iterator[tuple[int, list[str]]]:

@@ -80,6 +80,7 @@ class Sheet:
         for column in columns:
             for chunk, mark in itertools.product(self.columns[column].chunks, ".,"):
                 marked = chunk.filter(pc.match_substring(chunk, mark))
+                marked = marked.filter(pc.match_substring_regex(marked, r"\d"))
                 if pc.match_substring_regex(marked, _THOUSANDS.format(mark)).false_count:
                     return mark
         for column, mark in itertools.product(columns, doubtful):

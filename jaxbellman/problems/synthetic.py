@@ -14,7 +14,7 @@ from jaxbellman.problems.parameters import (
 
 
 def garnet(n_states: int, n_actions: int = 4, n_outcomes: int = 5, seed: int = 0) -> MDP:
-    """Random successors, which may repeat, with Dirichlet(1) probabilities and rewards in [0, 1)."""
+    """Random successors, which may repeat, Dirichlet(1) probabilities, and rewards in [0, 1)."""
     require_size(n_states=n_states, n_actions=n_actions, n_outcomes=n_outcomes)
     rng = generator(seed)
     shape = (n_states, n_actions, n_outcomes)

@@ -71,7 +71,7 @@ def puterman_two_state() -> MDP:
 def forest(
     n_states: int = 3, fire: float = 0.1, wait_reward: float = 4, cut_reward: float = 2
 ) -> MDP:
-    """The forest management example of the MDP Toolbox. The rewards are those of the oldest state."""
+    """The forest management example of the MDP Toolbox. The rewards are the oldest state's."""
     require_size(n_states=arguments.count("n_states", n_states, least=2), outcomes=4)
     require_probability(fire=fire)
     require_number(wait_reward=wait_reward, cut_reward=cut_reward)
