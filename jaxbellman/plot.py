@@ -37,7 +37,7 @@ def grid_values(
 ) -> Axes:
     """Values [S] on a grid, given as a text map or (height, width), with a policy's arrows.
 
-    An arrow's length is its action's probability. `actions` gives the direction of each action.
+    A likelier action has a longer arrow. `actions` gives the direction of each action.
     """
     cells = _read_cells(layout)
     values = arguments.concrete("values", values)
@@ -138,7 +138,7 @@ def returns(
     if len(policies) > _MOST_NAMED_POLICIES:
         ax.plot(gammas, curves.T, color="tab:blue", linewidth=0.6, alpha=0.4)
         return ax
-    legend = ax.legend(ax.plot(gammas, curves.T), list(map(str, labels)), frameon=False)
+    legend = ax.legend(ax.plot(gammas, curves.T), list(map(str, labels)))
     for text in legend.get_texts():
         text.set_parse_math(False)
     marks = [
@@ -152,7 +152,7 @@ def returns(
         levels = heights(where)[which, np.arange(len(marks))]
         ax.scatter(where, levels, facecolor="white", edgecolor="black", zorder=3)
         for point in zip(where, levels, strict=True):
-            ax.annotate(f"{point[0]:.3f}", point, (0, 8), textcoords="offset points", ha="center")
+            ax.annotate(f"{point[0]:.3f}", point, (0, 10), textcoords="offset points", ha="center")
     return ax
 
 
@@ -234,14 +234,15 @@ def _draw_arrows(
     down, right = np.array([grids.MOVES[name] for name in actions])[action].T
     chance, colour, moves = chances[state, action], ink.ravel()[state], (down != 0) | (right != 0)
     # A lone arrow is centred; several start from the centre, and the likelier are longer.
-    length, back = 0.12 + (0.4 - lift / 2) * chance, np.where(chance > 0.98, 0.5, 0)
+    length, back = 0.15 + (0.37 - lift / 2) * chance, np.where(chance > 0.98, 0.5, 0)
     across, along = right * length, down * length
     arrows = np.array([column - back * across, row - lift - back * along, across, along])
     if moves.any():
-        in_cells = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "xy", "width": 0.04}
+        in_cells = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "xy"}
         ax.quiver(
             *arrows[:, moves],
             color=colour[moves],
+            width=0.04 if back.all() else 0.022,
             headlength=4,
             headaxislength=3.6,
             headwidth=4,

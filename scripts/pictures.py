@@ -1,11 +1,9 @@
 """Draw the pictures in docs/images. Run `python scripts/pictures.py`."""
 
-import io
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image
 
 import jaxbellman as jb
 
@@ -19,17 +17,10 @@ MAZE = """
 """
 
 
-def save(figure: Figure, name: str) -> None:
-    figure.savefig(drawn := io.BytesIO(), dpi=110)
-    Image.open(drawn).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE).save(
-        IMAGES / name, optimize=True
-    )
-
-
 def grid_and_returns() -> None:
     figure = Figure((10, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(1.15, 1))
-    maze = jb.problems.grid_world(MAZE, slip=0.1, target_reward=10)
+    maze = jb.problems.grid_world(MAZE, slip=0.1, step_reward=-1, forbidden_reward=-5)
     best = jb.optimize(maze, 0.95)
     jb.plot.grid_values(MAZE, best.values, best.policy, ax=left)
     left.set_title(r"A slippery maze at $\gamma = 0.95$")
@@ -39,7 +30,7 @@ def grid_and_returns() -> None:
     labels = ["cut young", "cut old", "never cut"]
     jb.plot.returns(forest, policies, labels=labels, scaled=True, ax=right)
     right.set_title("Which policy is best depends on the discount")
-    save(figure, "grid_and_returns.png")
+    figure.savefig(IMAGES / "grid_and_returns.png")
 
 
 def convergence_and_polytope() -> None:
@@ -51,9 +42,9 @@ def convergence_and_polytope() -> None:
 
     stay = np.array([[0.9, 0.2, 0.5], [0.1, 0.7, 0.95]])
     mdp = jb.MDP.from_dense(np.stack([stay, 1 - stay], -1), [[-0.4, -0.1, 0.3], [0.5, 0.6, -0.5]])
-    jb.plot.value_polytope(mdp, 0.8, ax=right)
+    jb.plot.value_polytope(mdp, 0.8, count=8000, ax=right)
     right.set_title("The value polytope")
-    save(figure, "convergence_and_polytope.png")
+    figure.savefig(IMAGES / "convergence_and_polytope.png")
 
 
 if __name__ == "__main__":
