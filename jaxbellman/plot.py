@@ -249,4 +249,4 @@ def _draw_arrows(
             **in_cells,
         )
     sizes = chance[~moves] * min(80, 2000 / max(ink.shape) ** 2)
-    ax.scatter(column[~moves], row[~moves] - lift, sizes, "none", edgecolors=colour[~moves])
+    ax.scatter(column[~moves], row[~moves] - lift, sizes, "none", edgecolors=list(colour[~moves]))

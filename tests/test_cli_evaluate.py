@@ -13,6 +13,7 @@ import oracle
 import pytest
 
 import jaxbellman as jb
+from jaxbellman.cli import cache
 from jaxbellman.cli.app import main
 
 MODELS = Path(__file__).parent / "fixtures" / "models"
@@ -21,7 +22,9 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(jb.__file__).parents[1])}
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, monkeypatch):
+    monkeypatch.setattr(cache, "enable", lambda: None)  # it would change JAX for every later test
+
     def run(*arguments):
         try:
             main(["evaluate", *map(str, arguments)])
@@ -127,7 +130,8 @@ def test_a_mistake_is_one_message(run, arguments, message):
         run(*arguments)
 
 
-def test_a_wrong_file_from_the_shell(tmp_path):
+def test_a_wrong_file_from_the_shell(tmp_path, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "bad.csv").write_text(MACHINE.read_text().replace("6.5", "six"))
     done = python("-m", "jaxbellman", "evaluate", tmp_path / "bad.csv", "--gamma", 0.9)
     assert (done.returncode, done.stdout) == (1, "")

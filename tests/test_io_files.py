@@ -87,6 +87,15 @@ def test_a_dense_model_takes_eight_bytes_an_entry(tmp_path):
     assert (tmp_path / "dense.npz").stat().st_size < 1.05 * 8 * 100 * 2 * 100
 
 
+@pytest.mark.parametrize("name", ["model.npz", "model.csv"])
+def test_a_model_that_lists_no_outcomes_is_not_saved(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("jaxbellman.model.function.MOST_STORED", 0)
+    mdp = jb.MDP.from_function(lambda s, a, k: (s, 1.0, 1.0, False), 2, 1, 1)
+    with pytest.raises(jb.InvalidInputError, match=name):
+        jb.save(mdp, tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
 def test_names_are_not_written_as_formulas(tmp_path):
     jb.save(SAVED["dense"](), tmp_path / "model.csv")
     assert "\"'=1+1" in (text := (tmp_path / "model.csv").read_text())

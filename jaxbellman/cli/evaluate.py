@@ -9,6 +9,7 @@ import cyclopts
 from cyclopts import Group, Parameter
 
 import jaxbellman as jb
+from jaxbellman.cli import cache
 
 if TYPE_CHECKING:
     from jaxbellman.io.results import Results
@@ -80,6 +81,7 @@ def evaluate(
             return {"decimal": decimal, "encoding": encoding}
         return {"encoding": encoding} if suffix in (".json", ".tra") else {}
 
+    cache.enable()
     mdp = jb.load(
         model,
         terminal=terminal,

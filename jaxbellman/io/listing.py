@@ -31,8 +31,8 @@ def from_sheet(sheet: Sheet, **options: Unpack[Options]) -> MDP:
         reward == np.inf, "reward", "it must be finite, or -inf for an unavailable action"
     )
     rows = Transitions(state, actions.indices, next_state, probability, reward, done)
-    terminal = read_terminal(options.get("terminal"), states.count, states.names)
-    defined = terminal | occurs(state, states.count)
+    terminal = read_terminal(options.get("terminal"), states.size, states.names)
+    defined = terminal | occurs(state, states.size)
     if not defined.all() and (undefined := ~defined[next_state] & ~done).any():
         name = sheet.columns["next_state"][row := int(undefined.argmax())].as_py()
         others = (other for other, ok in zip(states.names or (), defined, strict=False) if ok)
@@ -45,15 +45,15 @@ def from_sheet(sheet: Sheet, **options: Unpack[Options]) -> MDP:
         check_probabilities(sheet, rows, terminal, options)
         # As in Gymnasium, a state whose every outcome stays, ends and pays nothing is terminal.
         inert = done & (next_state == state) & (reward == 0)
-        terminal |= ~occurs(state[~inert], states.count)
+        terminal |= ~occurs(state[~inert], states.size)
     options["terminal"] = terminal
     options.setdefault("state_names", states.names)
     options.setdefault("action_names", actions.names)
     if INITIAL in sheet.columns and "initial" not in options:
-        options["initial"] = _read_initial(sheet, state, states.count)
+        options["initial"] = _read_initial(sheet, state, states.size)
     try:
         return MDP.from_transitions(
-            *rows[:5], done=done, n_states=states.count, n_actions=actions.count, **options
+            *rows[:5], done=done, n_states=states.size, n_actions=actions.size, **options
         )
     except InvalidInputError:
         check_probabilities(sheet, rows, terminal, options)
@@ -129,7 +129,7 @@ def names_of(kind: str, names: Sequence[str] | None, count: int) -> Cells:
         return np.arange(count)
     cells = as_text(cells_of(names))
     read = number_labels(trim(cells))
-    read_names = np.array(read.names or list(map(str, range(read.count))), object)
+    read_names = np.array(read.names or list(map(str, range(read.size))), object)
     for index, name in enumerate(names):
         if not name or read.indices[index] != index or read_names[index] != name:
             raise InvalidInputError(

@@ -142,7 +142,7 @@ def _read_table(
     sums = weights.sum(axis=1)[slot]
     if (wrong := live & ~is_stochastic(sums, row_tolerance(np.float64))).any():
         row = wrong.argmax()
-        place = mdp.structure.place(state[row])
+        place = mdp.structure.place(int(state[row]))
         sheet.refuse(row, f"the probabilities in {place} sum to {sums[row]:.10g}, not 1")
     return Policies(weights.reshape(*shape, mdp.n_actions), names)
 
@@ -157,7 +157,7 @@ def _look_up(cells: Cells, mdp: MDP, kind: str) -> np.ndarray:
     by_name = {name: index for index, name in enumerate(names)}
 
     def find(labels: Labels, known: dict[str, int]) -> np.ndarray:
-        given = labels.names or map(str, range(labels.count))
+        given = labels.names or map(str, range(labels.size))
         return np.array([known.get(name, -1) for name in given], np.int32)[labels.indices]
 
     found = find(number_names(cells), by_name)

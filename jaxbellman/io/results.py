@@ -66,11 +66,9 @@ def as_json(mdp: MDP, parts: Sequence[Results]) -> Iterator[str]:
                 for name in ("expected_return", "error_bound", "values")
             }
             if part.actions is not None:
-                entry["actions"] = np.where(
-                    mdp.terminal, None, actions[part.actions[index]]
-                ).tolist()  # pyright: ignore
+                entry["actions"] = _or_null(~mdp.terminal, actions[part.actions[index]])
             if part.q is not None:
-                entry["q"] = np.where(mdp.available, _spell_out(part.q[index]), None).tolist()  # pyright: ignore
+                entry["q"] = _or_null(mdp.available, _spell_out(part.q[index]))
             yield separator + _json(entry)
             separator = ",\n"
     yield "\n]}\n"
@@ -121,6 +119,10 @@ def _csv_cells(labels: Sequence[str | int]) -> Any:
 
 def _json(item: Any) -> str:
     return msgspec.json.encode(item).decode()
+
+
+def _or_null(given: np.ndarray, entries: np.ndarray) -> list[Any]:
+    return np.where(given, entries, np.array(None)).tolist()
 
 
 def _spell_out(numbers: np.ndarray) -> np.ndarray:

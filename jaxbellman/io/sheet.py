@@ -29,7 +29,7 @@ _FORMULA = r"'*[=+\-@\t\r]"
 
 class Labels(NamedTuple):
     indices: np.ndarray  # one for each cell
-    count: int
+    size: int  # how many different things they name
     names: list[str] | None  # None where the cells are the indices themselves
 
 
@@ -41,7 +41,7 @@ class Sheet:
     place: Callable[[int], str]
     decimal: str = "."
 
-    def refuse(self, row: int, problem: str) -> NoReturn:
+    def refuse(self, row: int | np.integer, problem: str) -> NoReturn:
         raise InvalidInputError(f"{self.place(int(row))}: {problem}")
 
     def refuse_cells(self, wrong: Any, column: str, rule: str) -> None:
@@ -132,7 +132,7 @@ def is_empty(cells: Cells) -> np.ndarray:
 def trim(cells: Cells) -> Cells:
     """Without blanks at either end. A look at the bytes is far quicker than a copy."""
 
-    def is_plain(chunk: Cells) -> bool:
+    def is_plain(chunk: Cells) -> np.bool_:
         return np.frombuffer(chunk.buffers()[2] or b"", np.int8).min(initial=127) > ord(" ")
 
     return cells if all(map(is_plain, cells.chunks)) else pc.utf8_trim_whitespace(cells)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -59,7 +60,7 @@ def tandem_queue(
     )
     after = jobs[:, None] + moves
     possible = ((after >= 0) & (after <= capacity)).all(axis=-1, keepdims=True)
-    successors = np.ravel_multi_index(
+    successors: Any = np.ravel_multi_index(
         tuple(np.moveaxis(np.where(possible, after, jobs[:, None]), -1, 0)), sizes
     )
     rates = np.column_stack(
