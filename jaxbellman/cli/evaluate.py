@@ -1,5 +1,6 @@
 """The evaluate command."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -102,6 +103,8 @@ def evaluate(
         options = {"key": key} if source.lower().endswith(".npz") else options_for(source)
         parts.append(_solve(mdp, source, gamma, rtol, q, len(sources) > 1, **options))
     render = {"table": results.as_table, "csv": results.as_csv, "json": results.as_json}[format]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a pipe's default may lack a name's letters
     try:
         sys.stdout.writelines(render(mdp, parts))
         sys.stdout.flush()
