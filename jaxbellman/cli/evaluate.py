@@ -1,5 +1,6 @@
 """The evaluate command."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import cyclopts
 from cyclopts import Group, Parameter
 
 import jaxbellman as jb
+from jaxbellman.cli import cache
 
 if TYPE_CHECKING:
     from jaxbellman.io.results import Results
@@ -80,6 +82,7 @@ def evaluate(
             return {"decimal": decimal, "encoding": encoding}
         return {"encoding": encoding} if suffix in (".json", ".tra") else {}
 
+    cache.enable()
     mdp = jb.load(
         model,
         terminal=terminal,
@@ -95,11 +98,13 @@ def evaluate(
         **options_for(model),
     )
     sources = policy or ["uniform"]
-    parts = [
-        _solve(mdp, source, gamma, rtol, q, len(sources) > 1, key=key, **options_for(source))
-        for source in sources
-    ]
+    parts = []
+    for source in sources:
+        options = {"key": key} if source.lower().endswith(".npz") else options_for(source)
+        parts.append(_solve(mdp, source, gamma, rtol, q, len(sources) > 1, **options))
     render = {"table": results.as_table, "csv": results.as_csv, "json": results.as_json}[format]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a pipe's default may lack a name's letters
     try:
         sys.stdout.writelines(render(mdp, parts))
         sys.stdout.flush()

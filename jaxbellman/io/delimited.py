@@ -15,8 +15,7 @@ import pyarrow.csv
 
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io.paths import open_text, quote
-from jaxbellman.io.sheet import Cells, Sheet, pc
-from jaxbellman.numerics import threads
+from jaxbellman.io.sheet import Cells, Sheet, is_empty, trim
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 100
@@ -53,16 +52,11 @@ def read_sheet(
         raise InvalidInputError(f"decimal is {decimal!r}; it must be '.' or ','")
     header = _find_header(path, required, optional, encoding)
     table = (encoding is None and _read_regular(path, header)) or _read_any(path, header, encoding)
-    columns = {name: table[position] for name, (position,) in header.positions.items()}
-
-    def trim(name: str) -> None:
-        columns[name] = pc.utf8_trim_whitespace(columns[name])
-
-    threads.for_each(trim, columns)
-    filled = np.zeros(len(table[0]), bool)
+    columns = {name: trim(cells) for name, cells in table.items()}
+    filled = np.zeros(len(columns[required[0]]), bool)
     for cells in columns.values():
         if not filled.all():
-            filled |= np.asarray(pc.not_equal(cells, ""))
+            filled |= ~is_empty(cells)
     if not filled.any():
         raise InvalidInputError(f"line {header.line}: there are no rows below the header")
     if not filled.all():
@@ -136,28 +130,29 @@ def _simplify(title: str) -> str:
     return re.sub(r"\(.*|[\s_.#?\"]|(?<=\w)-", "", title.casefold())
 
 
-def _read_regular(path: Path, header: _Header) -> list[Cells] | None:
+def _read_regular(path: Path, header: _Header) -> dict[str, Cells] | None:
     """The columns at Arrow's speed, or None unless every row is as long as the header."""
     names = list(map(str, range(len(header.titles))))
     try:
         table = pyarrow.csv.read_csv(
             path,
             pyarrow.csv.ReadOptions(skip_rows=header.line, column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=header.separator, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=header.separator),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid:
         return None
-    # Arrow lets a quote that is never closed swallow the rest of the file.
-    if not len(table) or re.search("[\r\n]", table.columns[-1][-1].as_py()):
+    # Arrow lets a quote that is still open swallow the rest of a block.
+    last_cells = "".join(chunk[-1].as_py() for chunk in table.columns[-1].chunks if len(chunk))
+    if not len(table) or re.search("[\r\n]", last_cells):
         return None
-    return table.columns
+    return {name: table[position] for name, (position,) in header.positions.items()}
 
 
-def _read_any(path: Path, header: _Header, encoding: str | None) -> list[Cells]:
+def _read_any(path: Path, header: _Header, encoding: str | None) -> dict[str, Cells]:
     """The columns, where rows may leave out or add empty cells at the end."""
     width = len(header.titles)
-    chunks: list[list[Cells]] = [[] for _ in range(width)]
+    chunks: dict[str, list[Cells]] = {name: [] for name in header.positions}
     rows = _rows(path, header, encoding)
     while batch := list(itertools.islice(rows, _BATCH_ROWS)):
         for line, cells in batch:
@@ -166,12 +161,10 @@ def _read_any(path: Path, header: _Header, encoding: str | None) -> list[Cells]:
                     f"line {line}: the row has {len(cells)} cells, but the header has {width}. "
                     f"A name or a number with {header.separator!r} in it needs quotes around it."
                 )
-            cells.extend([""] * (width - len(cells)))
-        for column, cells in zip(
-            chunks, zip(*(row for _, row in batch), strict=False), strict=False
-        ):
-            column.append(pa.array(cells, pa.string()))
-    return [pa.chunked_array(column, pa.string()) for column in chunks]
+        for name, (position,) in header.positions.items():
+            column = [cells[position] if position < len(cells) else "" for _, cells in batch]
+            chunks[name].append(pa.array(column, pa.string()))
+    return {name: pa.chunked_array(column, pa.string()) for name, column in chunks.items()}
 
 
 def _rows(path: Path, header: _Header, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
