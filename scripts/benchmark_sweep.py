@@ -58,7 +58,7 @@ def small_commands(scratch: str, repeats: int) -> dict[str, dict[str, float]]:
 def large_command(scratch: str, policies: int) -> dict[str, dict[str, float]]:
     """Memory is flat if a quarter of the policies need as much as all of them."""
     figures = {}
-    for count in (policies // 4, policies):
+    for count in (policies // 4, policies // 4, policies):  # the first run only fills the caches
         start = time.perf_counter()
         out = tempfile.mkdtemp(dir=scratch)
         peak = sweep(scratch, LARGE, out, "--set", f"policies.count={count}")
@@ -122,10 +122,12 @@ def sweep(scratch: str, config: Path, out: str, *options: str) -> int:
 
 
 def python(scratch: str, *arguments: str) -> int:
-    """Run Python with a compilation cache of its own, and give its peak memory in bytes."""
+    """Run Python with caches of its own, and give its peak memory in bytes."""
+    # Without stored bytecode, importing JAX would take three times as long and flatter the ratio.
+    caches = {"XDG_CACHE_HOME": scratch, "PYTHONPYCACHEPREFIX": scratch, "PYTHONDONTWRITEBYTECODE": ""}
     with subprocess.Popen(
         [sys.executable, *arguments],
-        env=os.environ | {"XDG_CACHE_HOME": scratch},
+        env=os.environ | caches,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
