@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import cyclopts
@@ -75,9 +75,9 @@ def throughput(scratch: str, policies: int, repeats: int) -> dict[str, float]:
     import numpy as np
 
     import jaxbellman as jb
-    from jaxbellman.sweep import run
+    from jaxbellman.sweep import Results, run
 
-    def stored() -> jb.sweep.Results:
+    def stored() -> Results:
         return run(LARGE, tempfile.mkdtemp(dir=scratch), overrides={"policies.count": policies})
 
     results = stored()
@@ -97,17 +97,17 @@ def throughput(scratch: str, policies: int, repeats: int) -> dict[str, float]:
 
     batch = max((1 << 12, 1 << 14, 1 << 16), key=trial)
     seconds = medians({"memory": lambda: in_memory(batch, policies), "sweep": stored}, repeats)
-    rates = {
-        "in memory": -(-policies // batch) * batch * len(gammas) / seconds["memory"],
-        "sweep": policies * len(gammas) / seconds["sweep"],
-    }
-    return {f"{name}, pairs a second": round(rate) for name, rate in rates.items()} | {
+    loop_rate = -(-policies // batch) * batch * len(gammas) / seconds["memory"]
+    sweep_rate = policies * len(gammas) / seconds["sweep"]
+    return {
         "batch in memory": batch,
-        "share": round(rates["sweep"] / rates["in memory"], 3),
+        "pairs a second in memory": round(loop_rate),
+        "pairs a second in the sweep": round(sweep_rate),
+        "share": round(sweep_rate / loop_rate, 3),
     }
 
 
-def medians(work: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+def medians(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(repeats):
         for name, function in work.items():
@@ -124,7 +124,11 @@ def sweep(scratch: str, config: Path, out: str, *options: str) -> int:
 def python(scratch: str, *arguments: str) -> int:
     """Run Python with caches of its own, and give its peak memory in bytes."""
     # Without stored bytecode, importing JAX would take three times as long and flatter the ratio.
-    caches = {"XDG_CACHE_HOME": scratch, "PYTHONPYCACHEPREFIX": scratch, "PYTHONDONTWRITEBYTECODE": ""}
+    caches = {
+        "XDG_CACHE_HOME": scratch,
+        "PYTHONPYCACHEPREFIX": scratch,
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
     with subprocess.Popen(
         [sys.executable, *arguments],
         env=os.environ | caches,

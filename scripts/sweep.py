@@ -1,4 +1,4 @@
-"""`jaxbellman sweep` as a script, for launchers that want a file: python scripts/sweep.py CONFIG."""
+"""`jaxbellman sweep` for launchers that want a file: python scripts/sweep.py CONFIG."""
 
 import sys
 

@@ -18,8 +18,11 @@ set -euo pipefail
 
 # This script runs on the first node, which srun also gives process 0. Its own name may resolve
 # to a loopback address there, which the other nodes could not reach.
-address=$(getent ahostsv4 "$SLURMD_NODENAME" | awk '$1 !~ /^127\./ && !seen++ { print $1 }') || true
-export COORDINATOR=${COORDINATOR:-${address:?set COORDINATOR to HOST:PORT of the first node}:$((20000 + SLURM_JOB_ID % 10000))}
+if [[ -z ${COORDINATOR:-} ]]; then
+    address=$(getent ahostsv4 "$SLURMD_NODENAME" | awk '$1 !~ /^127\./ && !n++ { print $1 }' || true)
+    : "${address:?is unknown: set COORDINATOR to HOST:PORT of the first node}"
+    export COORDINATOR=$address:$((20000 + SLURM_JOB_ID % 10000))
+fi
 
 # The inner shell expands the variables, as SLURM_PROCID differs between the processes.
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c '

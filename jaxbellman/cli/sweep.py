@@ -1,9 +1,11 @@
 """The sweep and report commands."""
 
 import contextlib
+import gc
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -19,6 +21,17 @@ _HOSTS = Parameter(group="Several hosts")
 def register(app: cyclopts.App) -> None:
     app.command(sweep)
     app.command(report)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Modules are never garbage, and searching them for it takes a quarter of a small sweep."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def sweep(
@@ -46,10 +59,11 @@ def sweep(
         process_id: Which of them this is, from 0.
     """
     started = time.monotonic()
-    import jax
+    with _without_collecting():
+        import jax
 
-    from jaxbellman.sweep import hosts, runner, terminal
-    from jaxbellman.sweep.config import parse_override
+        from jaxbellman.sweep import hosts, runner, terminal
+        from jaxbellman.sweep.config import parse_override
 
     changes = dict(map(parse_override, overrides or ()))
     if (coordinator, processes, process_id).count(None) not in (0, 3):

@@ -4,11 +4,13 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import msgspec
 import numpy as np
 
 import jaxbellman as jb
 from jaxbellman.evaluation.evaluate import evaluate
+from jaxbellman.evaluation.result import Evaluation
 from jaxbellman.numerics.arrays import AnyArray
 from jaxbellman.operators import q_values
 from jaxbellman.sweep.manifest import Chunk, Variant
@@ -73,28 +75,27 @@ class Worker:
             wanted["q"] = q_values(self.mdp, self.gammas, result.values)
         columns = jax.device_get(wanted)
         if self.output.regret:
-            with np.errstate(invalid="ignore"):
-                columns["regret"] = self._optimal_returns - columns["expected_return"]
+            best = self._optimum
+            columns["status"] = np.maximum(columns["status"], best.status)
+            with np.errstate(invalid="ignore"):  # both may be infinite
+                columns["regret"] = best.expected_return - columns["expected_return"]
         if self.output.variance:
-            spread = jb.return_variance(
-                self.mdp, policies, self.gammas, throw=False, **self.options
-            )
+            options = {key: value for key, value in self.options.items() if key != "horizon"}
+            spread = jb.return_variance(self.mdp, policies, self.gammas, throw=False, **options)
             columns["status"] = np.maximum(columns["status"], np.asarray(spread.status))
-            columns["variance"] = np.asarray(
-                _total_variance(self.mdp.initial, result, spread.expected_return)
-            )
+            columns["variance"] = np.asarray(_total_variance(self.mdp.initial, result, spread))
             if self.output.values:
                 columns["state_variance"] = np.asarray(spread.values)
         return columns, result.method
 
     @functools.cached_property
-    def _optimal_returns(self) -> np.ndarray:
-        best = jb.optimize(self.mdp, self.gammas, horizon=self.options["horizon"])
-        return np.asarray(best.expected_return)
+    def _optimum(self) -> Any:
+        options = {key: self.options[key] for key in ("rtol", "atol", "horizon")}
+        return jax.device_get(jb.optimize(self.mdp, self.gammas, throw=False, **options))
 
 
 @jax.jit
-def _total_variance(initial: Any, result: Any, within: Any) -> jax.Array:
+def _total_variance(initial: AnyArray, mean: Evaluation, spread: Evaluation) -> jax.Array:
     """The variance from each start, averaged, plus that of the value over the starts."""
-    deviations = jax.numpy.where(initial > 0, result.values - result.expected_return[..., None], 0)
-    return within + deviations**2 @ initial
+    deviations = jnp.where(initial > 0, mean.values - mean.expected_return[..., None], 0)
+    return spread.expected_return + deviations**2 @ initial

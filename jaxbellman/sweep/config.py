@@ -1,7 +1,7 @@
 """The keys of a sweep's config, and how a TOML file becomes one."""
 
-import copy
 import itertools
+import json
 import math
 import re
 import tomllib
@@ -188,7 +188,9 @@ def read_config(
             raise InvalidInputError(f"{source} is not valid TOML: {error}") from None
     overrides = overrides or {}
     tables = _assign(source, overrides)
-    grid = dict(flatten(tables.get("grid", {})))
+    if not isinstance(tables.setdefault("grid", {}), dict):
+        raise InvalidInputError("grid must be a table")
+    grid = dict(flatten(tables["grid"]))
     _check_grid(grid, overrides)
     # The grid may supply a key that is required.
     tables = _assign(tables, {key: values[0] for key, values in grid.items()})
@@ -218,9 +220,22 @@ def flatten(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from flatten(value, f"{path}.{key}" if path else key)
 
 
-def _assign(tables: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    tables = copy.deepcopy(dict(tables))
-    for path, value in changes.items():
+def _plain(tree: Any) -> Any:
+    """A copy as the manifest will hold it. From Python it may have arrays, tuples and paths."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Mapping | range):
+            return dict(value) if isinstance(value, Mapping) else list(value)
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.loads(json.dumps(tree, default=convert))
+
+
+def _assign(original: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    tables = _plain(original)
+    for path, value in _plain(changes).items():
+        if path == "gammas.values":
+            tables["gammas"] = {}  # a list takes the place of a range
         *parents, key = path.split(".")
         table = tables
         for parent in parents:

@@ -27,6 +27,7 @@ Device = Literal["auto", "cpu", "gpu"]
 
 MOST_CHUNKS = 1_000_000
 _CORE_BYTES = 1 << 25  # of a batch: enough to hide each call's overhead, and little to lose
+_HOST_BYTES = 1 << 29
 _GPU_BYTES = 1 << 30
 _LEAST_BATCH = 8  # policies for each core, as the solvers work on several at once
 _MOST_WRITERS = 8
@@ -127,7 +128,7 @@ class Plan:
         device, each = self.devices[0], self._working_bytes(variant)
         if device.platform == "cpu":
             size = threads.n_cores() * max(_LEAST_BATCH, _CORE_BYTES // each)
-            size = power_of_two_below(min(size, max(_GPU_BYTES // each, _LEAST_BATCH)))
+            size = power_of_two_below(min(size, max(_HOST_BYTES // each, _LEAST_BATCH)))
         else:
             size = len(self.devices) * power_of_two_below(max(_LEAST_BATCH, _GPU_BYTES // each))
         # Free memory decides only where it must, so that a resumed run batches as the first did.

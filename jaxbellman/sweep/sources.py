@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -104,7 +105,8 @@ def _call(section: str, function: Callable[..., Any], *given: Any, options: dict
     try:
         return function(*given, **options)
     except (TypeError, ValueError) as error:
-        place = f"{section} with options {options}" if options else section
+        named = next((word for word in re.findall(r"\w+", str(error)) if word in options), None)
+        place = f"{section}.options.{named}" if named else section
         raise InvalidInputError(f"{place}: {error}") from None
 
 
@@ -218,7 +220,7 @@ def _single(name: str, mdp: MDP, base: Path, gamma: float) -> Callable[[], np.nd
 
 
 def _from_file(mdp: MDP, path: Path, options: dict[str, Any]) -> Family:
-    from jaxbellman.io.policies import read_policies
+    from jaxbellman.io.policies import read_policies  # most sweeps read no file
 
     batch, names = _call("policies", read_policies, path, mdp, options=options)
     family = _listed(batch.reshape(-1, *batch.shape[len(inputs.batch_shape(batch)) :]))

@@ -17,7 +17,7 @@ from jaxbellman.errors import InvalidInputError
 from jaxbellman.sweep.manifest import MANIFEST, Chunk, Manifest, read_manifest
 
 # Stored by name, in the order of `Status`.
-STATUSES = (
+STATUSES: tuple[str, ...] = (
     "converged",
     "step_limit",
     "precision_limit",
@@ -110,17 +110,17 @@ def write_chunk(
         }
     )
 
+    layout: dict[str, Any] = {
+        # Floats do not compress, and the rest pack well by their encoding alone.
+        "compression": "none",
+        "use_dictionary": [name for name in table.column_names if name not in _PLAIN],
+        "column_encoding": {"policy": "DELTA_BINARY_PACKED"},
+        "write_statistics": ["variant", "policy"],
+        "write_page_checksum": True,
+    }
+
     def write(scratch: Path) -> None:
-        with pq.ParquetWriter(
-            scratch,
-            table.schema,
-            # Floats do not compress, and the rest pack well by their encoding alone.
-            compression="none",
-            use_dictionary=[name for name in table.column_names if name not in _PLAIN],
-            column_encoding={"policy": "DELTA_BINARY_PACKED"},
-            write_statistics=["variant", "policy"],
-            write_page_checksum=True,
-        ) as writer:
+        with pq.ParquetWriter(scratch, table.schema, **layout) as writer:
             writer.write_table(table)
             writer.add_key_value_metadata({"method": method})
 

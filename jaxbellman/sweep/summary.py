@@ -34,7 +34,8 @@ class Summary:
 
     def ties(self, returns: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         """Which of these [gammas, policies] the bounds cannot tell from the best."""
-        return returns + bounds >= self.best_return[:, :1] - self.best_bound[:, :1]
+        best, bound = self.best_return[:, :1], self.best_bound[:, :1]
+        return returns + _margin(returns, bounds) >= best - _margin(best, bound)
 
     def __add__(self, other: "Summary") -> "Summary":
         best, returns, bounds = (
@@ -48,6 +49,11 @@ class Summary:
             statuses=self.statuses + other.statuses,
             methods=self.methods | other.methods,
         )
+
+
+def _margin(returns: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """As in `rank`: the bound is on values, and their weighted sum rounds a little more."""
+    return bounds + 4 * np.finfo(float).eps * np.where(np.isfinite(returns), np.abs(returns), 0)
 
 
 def summarise(chunk: Chunk, columns: dict[str, np.ndarray], method: str) -> Summary:

@@ -1,0 +1,270 @@
+"""The command in real processes: signals, several devices, and several processes on 127.0.0.1."""
+
+import contextlib
+import io
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from test_sweep import ROOT
+from test_sweep_resume import files, rows
+
+from jaxbellman.cli import cache
+from jaxbellman.cli.app import main
+from jaxbellman.sweep import run, terminal
+
+CONFIG = """
+model.problem = "forest"
+policies = { kind = "dirichlet", count = 38, seed = 3 }
+gammas.values = [0.5, 0.95]
+output = { chunk = 4, values = true, q = true }
+"""
+
+# The command, with one writer, and a signal to itself as it comes to store a given policy.
+STOPPING = """
+import os, signal, sys
+from jaxbellman.cli.app import main
+from jaxbellman.sweep import plan, store
+
+def write_chunk(folder, manifest, chunk, *rest, real=store.write_chunk):
+    if chunk.first == {first}:
+        os.kill(os.getpid(), {signal})
+    real(folder, manifest, chunk, *rest)
+
+store.write_chunk, plan.Plan.n_writers = write_chunk, lambda plan, variants: 1
+signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+main(["sweep", *sys.argv[1:]])
+"""
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    path = tmp_path_factory.mktemp("command") / "forest.toml"
+    path.write_text(CONFIG)
+    return path
+
+
+@pytest.fixture(scope="module")
+def unbroken(config):
+    return rows(run(config, config.parent / "unbroken", device="cpu").folder)
+
+
+@pytest.fixture
+def environment(config):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return inherited | {"PYTHONPATH": path, "XDG_CACHE_HOME": str(config.parent)}
+
+
+@pytest.fixture
+def start(config, tmp_path, environment):
+    """Starts the command on the CPU, and ends it with the test."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*options, stop=None, **variables):
+            program = ["-c", STOPPING.format(**stop)] if stop else [ROOT / "scripts/sweep.py"]
+            process = subprocess.Popen(
+                [sys.executable, *program, config, "--out", tmp_path, "--device", "cpu", *options],
+                env=environment | variables,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def finish(process, code=0):
+    out, err = process.communicate(timeout=200)
+    assert process.returncode == code, err
+    return out, err
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def two_processes():
+    shared = ["--coordinator", f"127.0.0.1:{free_port()}", "--processes", "2"]
+    return [[*shared, "--process-id", index] for index in "01"]
+
+
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_after_a_signal(config, tmp_path, start, unbroken, stop, code):
+    _, err = finish(start(stop={"first": 12, "signal": int(stop)}), code)
+    assert "Traceback" not in err
+    assert ("Run it again to resume" in err) == (stop == signal.SIGINT)
+    before = files(tmp_path)
+    assert 3 <= len(before) < 10
+    run(config, tmp_path, device="cpu")
+    assert before.items() <= files(tmp_path).items()
+    assert rows(tmp_path) == unbroken
+
+
+def test_four_devices_give_the_results_of_one(tmp_path, start, unbroken):
+    out, _ = finish(start("--set", "output.chunk=15", JAX_NUM_CPU_DEVICES="4"))
+    assert "4 x cpu" in out
+    for row, expected in zip(rows(tmp_path), unbroken, strict=True):
+        for name in ("policy", "gamma", "converged", "expected_return", "values", "q"):
+            np.testing.assert_allclose(row[name], expected[name], rtol=1e-13)
+
+
+def test_two_processes_give_the_results_of_one(config, tmp_path, start, unbroken):
+    (out, first), (silent, second) = map(finish, [start(*flags) for flags in two_processes()])
+    assert rows(tmp_path) == unbroken
+    assert "process 0: 40 of 40 pairs" in first
+    assert "process 1: 36 of 36 pairs" in second
+    assert "cpu in each of 2 processes" in out
+    assert not silent
+    alone = terminal.describe_results(run(config, tmp_path, device="cpu"), 0)
+    assert out.split("Time")[0] == alone.split("Time")[0]
+
+
+def test_losing_one_process_loses_no_finished_chunk(config, tmp_path, start, unbroken):
+    first, second = two_processes()
+    survivor = start(*first)
+    finish(start(*second, stop={"first": 20, "signal": 9}), -9)
+    assert any("40 of 40 pairs" in line for line in survivor.stderr)
+    listening = [c.laddr.ip for c in psutil.Process(survivor.pid).net_connections() if not c.raddr]
+    assert [address.removeprefix("::ffff:") for address in listening] == ["127.0.0.1"]
+    survivor.terminate()
+    finish(survivor, -signal.SIGTERM)
+    before = files(tmp_path)
+    assert len(before) == 5 + 2
+    run(config, tmp_path, device="cpu")
+    assert before.items() <= files(tmp_path).items()
+    assert rows(tmp_path) == unbroken
+
+
+def test_processes_with_different_configs_all_stop(tmp_path, start):
+    first, second = two_processes()
+    for process in [start(*first), start(*second, "--set", "policies.seed=4")]:
+        assert "policies.seed was 3 and is now 4" in finish(process, 1)[1]
+    assert not files(tmp_path)
+
+
+def test_asking_for_a_gpu_that_is_not_there_is_an_error(config, tmp_path, environment):
+    command = [sys.executable, "-m", "jaxbellman", "sweep", config, "--device", "gpu"]
+    hidden = environment | {"JAX_PLATFORMS": "cpu"}
+    process = subprocess.run(command, env=hidden, cwd=tmp_path, capture_output=True, text=True)
+    assert process.returncode == 1
+    assert process.stderr.startswith("jaxbellman: device is gpu, but JAX finds no GPU")
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_slurm_script_runs_the_command(config, tmp_path, environment, unbroken):
+    """With a stand-in for srun, which starts one task here."""
+    tools = tmp_path / "bin"
+    tools.mkdir()
+    (tools / "srun").write_text(
+        '#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\nSLURM_PROCID=0 exec "$@"\n'
+    )
+    (tools / "python").write_text(f'#!/bin/bash\nexec "{sys.executable}" "$@"\n')
+    for tool in tools.iterdir():
+        tool.chmod(0o700)
+    variables = {
+        "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}",
+        "COORDINATOR": f"127.0.0.1:{free_port()}",
+        "DEVICE": "cpu",
+        "SLURM_NTASKS": "1",
+        "SLURM_CPUS_PER_TASK": "1",
+    }
+    command = ["bash", ROOT / "scripts/sweep.slurm", config, "--out", tmp_path / "my results"]
+    subprocess.run(command, env=environment | variables, check=True, timeout=200)
+    assert rows(tmp_path / "my results") == unbroken
+
+
+@pytest.fixture
+def command(config, tmp_path, monkeypatch, capsys):
+    """The command in this process, which gives its exit code or message, and what it printed."""
+    monkeypatch.setattr(cache, "enable", lambda: None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+
+    def command(*options):
+        code = 0
+        try:
+            main(["sweep", str(config), "--out", str(tmp_path / "out"), *options])
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    return command
+
+
+def test_the_summary_is_printed_again_by_a_second_run(command, unbroken):
+    code, out, err = command()
+    best = max(unbroken, key=lambda row: row["expected_return"])
+    assert not code
+    assert re.search(rf"^0.95 +{best['policy']} +{best['expected_return']:.7g} ", out, re.MULTILINE)
+    assert re.search(r"100%  76 of 76 pairs, [\d,]+ a second, 0:00:00 left\n$", err)
+    code, again, err = command()
+    assert (code, err) == (0, "")
+    assert again.split("Time")[0] == out.split("Time")[0]
+    assert "76 pairs already stored" in again
+
+
+def test_failed_members_make_the_exit_non_zero(command):
+    code, out, _ = command("--set", "solver.rtol=0")
+    assert "76 of 76 pairs missed their tolerance" in code
+    assert "0 of 76; 76 precision_limit" in out
+
+
+def test_a_dry_run_writes_nothing_and_foresees_the_size(command, tmp_path):
+    options = "--set", "policies.count=4000", "--set", "output.chunk=2000"
+    code, out, _ = command(*options, "--dry-run")
+    assert not code
+    assert not any(tmp_path.iterdir())
+    assert re.search(r"Pairs +8,000\n.*\nMemory +about [\d.]+ MB", out)
+    foreseen = float(re.search(r"Disk +about ([\d.]+) kB in 2 files", out)[1])
+    command(*options)
+    stored = sum(path.stat().st_size for path in files(tmp_path / "out"))
+    assert foreseen == pytest.approx(stored / 1000, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--processes 2", "give all of --coordinator"),
+        ("--coordinator 127.0.0.1 --processes 2 --process-id 0", "must be HOST:PORT"),
+        ("--coordinator 127.0.0.1:1 --processes 2 --process-id 2", "--process-id is 2"),
+    ],
+)
+def test_wrong_options_for_several_hosts(command, options, message):
+    assert message in command(*options.split())[0]
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(os, "environ", {"TERM": "xterm", "COLUMNS": "120"})
+    with contextlib.ExitStack() as stack:
+        meter = terminal.Meter(stack)
+        for done in (0, 10, 50):
+            meter(done, 100)
+    assert re.search(r"━.*50%.*50 of 100 pairs, [\d,]+ a second, 0:00:00 left", screen.getvalue())
+
+
+def test_the_command_fills_a_private_cache(config, start):
+    finish(start())
+    folder = config.parent / "jaxbellman"
+    assert folder.stat().st_mode & 0o777 == 0o700
+    assert any(folder.iterdir())
+
+
+@pytest.mark.parametrize("opened", ["cache", "cache/jaxbellman"])
+def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch, opened):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert cache.private_folder() == tmp_path.resolve() / "cache/jaxbellman"
+    (tmp_path / opened).chmod(0o777)
+    assert cache.private_folder() is None
