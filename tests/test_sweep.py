@@ -179,6 +179,18 @@ def test_a_grid_over_model_options_and_seeds(tmp_path):
         np.testing.assert_array_equal(results.policy(row["policy"], row["variant"]), policy)
 
 
+def test_compiled_code_does_not_pile_up_over_a_grid(tmp_path, monkeypatch):
+    cleared = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
+    monkeypatch.setattr("jaxbellman.sweep.compute._MOST_COMPILATIONS", 0)
+    run(
+        forest(grid={"policies.seed": [1, 2, 3]}),
+        tmp_path,
+        overrides={"policies.concentration": 0.37},
+    )
+    assert len(cleared) == 1  # after the first variant, as the others compile nothing
+
+
 def test_a_horizon(tmp_path):
     config = forest({"kind": "uniform"}, solver={"horizon": 2}, output={"regret": True})
     results = run(config, tmp_path)

@@ -1,6 +1,8 @@
 """Evaluate the chunks of one variant on all local devices."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -17,6 +19,33 @@ from jaxbellman.sweep.manifest import Chunk, Variant
 from jaxbellman.sweep.plan import Plan
 
 Columns = dict[str, np.ndarray]  # each is [policies, gammas, ...]
+
+_MOST_COMPILATIONS = 32
+
+
+@contextlib.contextmanager
+def limiting_compiled_code() -> Iterator[Callable[[], None]]:
+    """Gives a function to call between models, which frees compiled code once there is much.
+
+    Each model of a grid may compile anew, and some hundreds would use up the memory maps that
+    the system allows a process.
+    """
+    compilations: list[str] = []
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            compilations.append(event)
+
+    def release() -> None:
+        if len(compilations) > _MOST_COMPILATIONS:
+            compilations.clear()
+            jax.clear_caches()
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield release
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 class Worker:

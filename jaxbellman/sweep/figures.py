@@ -10,7 +10,7 @@ from jaxbellman.sweep.spread import Spread, quantiles
 from jaxbellman.sweep.wording import name_gammas
 
 _BLUE, _ORANGE = "#2f6db5", "#d1620a"
-_MOST_TICKS = 4
+_MOST_TICKS, _MOST_MARKERS = 4, 64
 
 
 def draw(gammas: list[float], spread: Spread) -> bytes:
@@ -29,6 +29,8 @@ def draw(gammas: list[float], spread: Spread) -> bytes:
     for axes in (left, right):
         axes.set_xticks(ticks, names[ticks])
         axes.set_xlabel("gamma")
+        for line in axes.lines:
+            line.set_markevery(1 + len(names) // _MOST_MARKERS)
         axes.legend(frameon=False, fontsize=9)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)

@@ -165,10 +165,9 @@ def _spread(gammas: list[float], spread: Spread) -> Iterator[str]:
 
 def _provenance(manifest: Manifest) -> Iterator[str]:
     yield _text("h2", "Config")
-    keys = flatten(msgspec.to_builtins(manifest.config))
-    yield _facts(
-        (key, json.dumps(value, ensure_ascii=False)) for key, value in keys if value is not None
-    )
+    keys = dict(flatten(msgspec.to_builtins(manifest.config)))
+    shown = [key for key in keys if keys[key] is not None and key not in manifest.config.grid]
+    yield _facts((key, json.dumps(keys[key], ensure_ascii=False)) for key in shown)
     if manifest.input_sha256:
         yield from (
             _text("h2", "SHA-256 of the input files"),

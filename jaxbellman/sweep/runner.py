@@ -15,7 +15,7 @@ import msgspec
 
 from jaxbellman.errors import ConvergenceError, InvalidInputError
 from jaxbellman.sweep import hosts, store
-from jaxbellman.sweep.compute import Columns, Worker
+from jaxbellman.sweep.compute import Columns, Worker, limiting_compiled_code
 from jaxbellman.sweep.config import read_config
 from jaxbellman.sweep.manifest import Chunk, read_manifest
 from jaxbellman.sweep.plan import Device, Plan, find_devices
@@ -159,10 +159,12 @@ class _Sweep:
             store.write_chunk(self.plan.folder, self.manifest, chunk, columns, method)
             return chunk, summarise(chunk, columns, method)
 
-        for index, group in itertools.groupby(chunks, lambda chunk: chunk.variant):
-            worker = Worker(self.plan, index, self.manifest.variants[index])
-            for chunk in group:
-                yield functools.partial(save, chunk, *worker.evaluate(chunk))
+        with limiting_compiled_code() as release:
+            for index, group in itertools.groupby(chunks, lambda chunk: chunk.variant):
+                release()
+                worker = Worker(self.plan, index, self.manifest.variants[index])
+                for chunk in group:
+                    yield functools.partial(save, chunk, *worker.evaluate(chunk))
 
 
 def _share(chunks: Iterable[Chunk]) -> list[Chunk]:

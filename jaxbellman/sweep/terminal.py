@@ -30,13 +30,16 @@ class Meter:
     def __init__(self, stack: contextlib.ExitStack, prefix: str = "") -> None:
         self.stack, self.prefix = stack, prefix
         self._show: Callable[[int, int, str], None] | None = None
-        self._since = (time.monotonic(), 0)
+        self._start = self._since = (time.monotonic(), 0)
         self._last_line = -np.inf
 
     def __call__(self, done: int, total: int) -> None:
         if not total:
             return
-        now, (then, before) = time.monotonic(), self._since
+        now = time.monotonic()
+        if not done:
+            self._start = self._since = (now, 0)
+        then, before = self._start if done == total else self._since
         text = f"{self.prefix}{done:,} of {total:,} pairs"
         if done:
             rate = (done - before) / max(now - then, 1e-9)
