@@ -53,7 +53,7 @@ def test_overrides_are_toml_or_else_text():
         ({"policies": {"kind": "threshold", "thresholds": [1, [1, 2]]}}, "policies.thresholds: "),
         ({"policies": {"kind": "all_deterministic", "count": 9}}, "policies.count is 9, but"),
         ({"policies": {"kind": "all_deterministic"}, "model.options.n_states": 99}, "about 2^99"),
-        ({"policies": {"kind": "all_deterministic"}, "model.options.n_states": 60}, "GB is free"),
+        ({"policies": {"kind": "all_deterministic"}, "model.options.n_states": 60}, "take fewer"),
         ({"model.file": "x.csv"}, "model: give exactly one of problem, file, gymnasium"),
         ({"model.problem": "forrest"}, "model.problem is 'forrest'; it must be one of"),
         ({"model.problem": "garnet"}, "model.options.n_states is missing"),
@@ -83,6 +83,13 @@ def test_overrides_are_toml_or_else_text():
 def test_a_wrong_key_is_refused_by_its_path_before_any_work(tmp_path, overrides, message):
     with pytest.raises(jb.InvalidInputError, match=re.escape(message)):
         run(forest(), tmp_path / "out", overrides=overrides)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_sweep_too_large_for_the_disk_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxbellman.sweep.plan.Plan.free_disk_bytes", lambda plan: 10**9)
+    with pytest.raises(jb.InvalidInputError, match=r"need 3\.\d GB more .* only 1\.0 GB is free"):
+        run(forest(output={"chunk": None}), tmp_path, overrides={"policies.count": 10**8})
     assert not any(tmp_path.iterdir())
 
 

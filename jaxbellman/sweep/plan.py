@@ -181,16 +181,16 @@ class Plan:
     def check_folder(self) -> None:
         """Refuse a folder that holds another sweep, or too little room."""
         store.reconcile(self.folder, self.manifest)
+        if (n_chunks := sum(v.n_chunks for v in self.manifest.variants)) > MOST_CHUNKS:
+            raise InvalidInputError(
+                f"{self.manifest.n_pairs:,} pairs would be {n_chunks:,} files, and the most is "
+                f"{MOST_CHUNKS:,}: take fewer policies, or raise output.chunk"
+            )
         stored = sum(path.stat().st_size for path in self.folder.glob("results/*.parquet"))
         needed, free = self.disk_bytes() - stored, self.free_disk_bytes()
         if needed > free + stored // 10:  # the size is an estimate
             raise InvalidInputError(
                 f"{self.manifest.n_pairs:,} pairs need {needed / 1e9:,.1f} GB more in "
                 f"{self.folder}, but only {free / 1e9:,.1f} GB is free"
-            )
-        if (n_chunks := sum(v.n_chunks for v in self.manifest.variants)) > MOST_CHUNKS:
-            raise InvalidInputError(
-                f"the results would be {n_chunks:,} files, and the most is {MOST_CHUNKS:,}: "
-                "raise output.chunk"
             )
         memory.require(self.memory_bytes(), "This sweep", "Lower output.chunk, or store less.")

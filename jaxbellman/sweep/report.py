@@ -152,7 +152,9 @@ def _spread(gammas: list[float], spread: Spread) -> Iterator[str]:
     columns = name_gammas(gammas), numbers, spread.summary.largest_bound, spread.n_failed
     yield _text("h2", "Spread of returns")
     if spread.share < 1:
-        note = f"Percentiles and plots are of a random {returns.shape[1]:,} of the policies."
+        note = (
+            f"Percentiles and the histogram are of a random {returns.shape[1]:,} of the policies."
+        )
         yield _text("p", f"{note} The worst, the best and the largest bound are of all.", "note")
     yield _table(
         ["gamma", "worst", "5%", "25%", "median", "75%", "95%", "best", "largest bound", "failed"],
