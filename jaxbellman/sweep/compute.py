@@ -1,20 +1,51 @@
 """Evaluate the chunks of one variant on all local devices."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import msgspec
 import numpy as np
 
 import jaxbellman as jb
 from jaxbellman.evaluation.evaluate import evaluate
+from jaxbellman.evaluation.result import Evaluation
 from jaxbellman.numerics.arrays import AnyArray
 from jaxbellman.operators import q_values
 from jaxbellman.sweep.manifest import Chunk, Variant
 from jaxbellman.sweep.plan import Plan
 
 Columns = dict[str, np.ndarray]  # each is [policies, gammas, ...]
+
+_MOST_COMPILATIONS = 32
+
+
+@contextlib.contextmanager
+def limiting_compiled_code() -> Iterator[Callable[[], None]]:
+    """Gives a function to call between models, which frees compiled code once there is much.
+
+    Each model of a grid may compile anew, and some hundreds would use up the memory maps that
+    the system allows a process.
+    """
+    compilations: list[str] = []
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            compilations.append(event)
+
+    def release() -> None:
+        if len(compilations) > _MOST_COMPILATIONS:
+            compilations.clear()
+            jax.clear_caches()
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield release
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 class Worker:
@@ -73,28 +104,27 @@ class Worker:
             wanted["q"] = q_values(self.mdp, self.gammas, result.values)
         columns = jax.device_get(wanted)
         if self.output.regret:
-            with np.errstate(invalid="ignore"):
-                columns["regret"] = self._optimal_returns - columns["expected_return"]
+            best = self._optimum
+            columns["status"] = np.maximum(columns["status"], best.status)
+            with np.errstate(invalid="ignore"):  # both may be infinite
+                columns["regret"] = best.expected_return - columns["expected_return"]
         if self.output.variance:
-            spread = jb.return_variance(
-                self.mdp, policies, self.gammas, throw=False, **self.options
-            )
+            options = {key: value for key, value in self.options.items() if key != "horizon"}
+            spread = jb.return_variance(self.mdp, policies, self.gammas, throw=False, **options)
             columns["status"] = np.maximum(columns["status"], np.asarray(spread.status))
-            columns["variance"] = np.asarray(
-                _total_variance(self.mdp.initial, result, spread.expected_return)
-            )
+            columns["variance"] = np.asarray(_total_variance(self.mdp.initial, result, spread))
             if self.output.values:
                 columns["state_variance"] = np.asarray(spread.values)
         return columns, result.method
 
     @functools.cached_property
-    def _optimal_returns(self) -> np.ndarray:
-        best = jb.optimize(self.mdp, self.gammas, horizon=self.options["horizon"])
-        return np.asarray(best.expected_return)
+    def _optimum(self) -> Any:
+        options = {key: self.options[key] for key in ("rtol", "atol", "horizon")}
+        return jax.device_get(jb.optimize(self.mdp, self.gammas, throw=False, **options))
 
 
 @jax.jit
-def _total_variance(initial: Any, result: Any, within: Any) -> jax.Array:
+def _total_variance(initial: AnyArray, mean: Evaluation, spread: Evaluation) -> jax.Array:
     """The variance from each start, averaged, plus that of the value over the starts."""
-    deviations = jax.numpy.where(initial > 0, result.values - result.expected_return[..., None], 0)
-    return within + deviations**2 @ initial
+    deviations = jnp.where(initial > 0, mean.values - mean.expected_return[..., None], 0)
+    return spread.expected_return + deviations**2 @ initial

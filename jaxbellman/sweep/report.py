@@ -152,7 +152,9 @@ def _spread(gammas: list[float], spread: Spread) -> Iterator[str]:
     columns = name_gammas(gammas), numbers, spread.summary.largest_bound, spread.n_failed
     yield _text("h2", "Spread of returns")
     if spread.share < 1:
-        note = f"Percentiles and plots are of a random {returns.shape[1]:,} of the policies."
+        note = (
+            f"Percentiles and the histogram are of a random {returns.shape[1]:,} of the policies."
+        )
         yield _text("p", f"{note} The worst, the best and the largest bound are of all.", "note")
     yield _table(
         ["gamma", "worst", "5%", "25%", "median", "75%", "95%", "best", "largest bound", "failed"],
@@ -165,10 +167,9 @@ def _spread(gammas: list[float], spread: Spread) -> Iterator[str]:
 
 def _provenance(manifest: Manifest) -> Iterator[str]:
     yield _text("h2", "Config")
-    keys = flatten(msgspec.to_builtins(manifest.config))
-    yield _facts(
-        (key, json.dumps(value, ensure_ascii=False)) for key, value in keys if value is not None
-    )
+    keys = dict(flatten(msgspec.to_builtins(manifest.config)))
+    shown = [key for key in keys if keys[key] is not None and key not in manifest.config.grid]
+    yield _facts((key, json.dumps(keys[key], ensure_ascii=False)) for key in shown)
     if manifest.input_sha256:
         yield from (
             _text("h2", "SHA-256 of the input files"),
