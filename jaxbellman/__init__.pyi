@@ -2,6 +2,7 @@ from . import io as io
 from . import plot as plot
 from . import policies as policies
 from . import problems as problems
+from . import sweep as sweep
 from .analysis.average import AverageReward as AverageReward
 from .analysis.average import average_reward as average_reward
 from .analysis.control import Optimum as Optimum

@@ -34,7 +34,7 @@ def single() -> None:
     for name, (build, gamma) in SINGLES.items():
         mdp, gammas = build(), np.array([gamma])
         policies = workloads.stochastic(mdp, 1, 0)
-        problem = Problem(mdp, can_factorise="garnet" not in name and "30x30x30" not in name)
+        problem = Problem(mdp, can_factorise="garnet" not in name)
         result = jb.evaluate(mdp, policies, gammas)
         ours = timing.warm(lambda: jb.evaluate(mdp, policies, gammas), 0.3)  # noqa: B023
         peers = [peer for peer in cpu_peers.PEERS if peer.name.startswith(("numpy", "scipy"))]

@@ -25,3 +25,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments)
     except (InvalidInputError, ConvergenceError, MissingExtraError, OSError) as error:
         sys.exit(f"jaxbellman: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -84,18 +84,13 @@ def backup_batch(
 ) -> Float[Array, "B G S"]:
     """source + gamma P_pi values, tile by tile."""
     model, transposed = context.model, context.options.transposed
+    form = context.structure.flow_form() if transposed else context.structure.mixed_form()
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def for_tile(tile: Batch) -> Values:
         system, _ = tiles.read_system(model, tile, transposed)
-        chain = context.structure.mixed_form().build(model, system.policy)
         values = tiles.as_values(tile.starts)  # pyright: ignore[reportArgumentType]
-        moved = (
-            jax.vjp(chain.expect, constant(values))[1](values)[0]
-            if transposed
-            else chain.expect(values)
-        )
-        return backup(system.source, system.gammas, moved)
+        return backup(system.source, system.gammas, form.build(model, system.policy).expect(values))
 
     tiled = tiles.to_tiles(
         batch._replace(starts=values), planning.tile_for_products(context, batch)

@@ -174,19 +174,26 @@ def _assemble(
     possible = np.ones(len(outcomes.pairs), bool) if traced else outcomes.probabilities != 0
     if not has_tracer(rewards):
         forbidden = np.isneginf(rewards)
-        if rewards.ndim == 1:
+        if rewards.ndim == 1 and not forbidden.any():
+            forbidden = np.zeros(shape, bool)
+        elif rewards.ndim == 1:
             counts = (
                 possible | ~_mask(outcomes.pairs[possible], n_states * n_actions)[outcomes.pairs]
             )
             forbidden = _mask(outcomes.pairs[forbidden & counts], n_states * n_actions)
         fields["available"] &= ~forbidden.reshape(shape)
 
-    (kept,) = np.nonzero(possible & fields["available"].ravel()[outcomes.pairs])
-    kept = kept[np.argsort(outcomes.pairs[kept], kind="stable")]
+    if not fields["available"].all():
+        possible &= fields["available"].ravel()[outcomes.pairs]
+    if (outcomes.pairs[1:] >= outcomes.pairs[:-1]).all():  # as they nearly always come
+        kept = slice(None) if possible.all() else np.flatnonzero(possible)
+    else:
+        (kept,) = np.nonzero(possible)
+        kept = kept[np.argsort(outcomes.pairs[kept], kind="stable")]
     pairs, next_states, probabilities, done = (column[kept] for column in outcomes)
     rewards = rewards[kept] if rewards.ndim == 1 else rewards
 
-    if not (has_tracer((probabilities, rewards)) or done.any()) and _is_dense(len(kept), *shape):
+    if not (has_tracer((probabilities, rewards)) or done.any()) and _is_dense(len(pairs), *shape):
         cells = pairs.astype(np.int64) * n_states + next_states
         if np.bincount(cells).max() == 1:  # repeated outcomes may differ in reward, so stay apart
 

@@ -65,24 +65,6 @@ class MixedChain(Chain):
 
 
 @pytree
-class DenseFlowChain(Chain):
-    """The transpose of a `MixedChain` on dense storage: it carries mass one step forward."""
-
-    transitions: Float[Array, "S A S"]
-    policy: Float[Array, "S A B"]
-
-    def expect(self, values: Values, careful: bool = False) -> Values:
-        by_pair = self.transitions.reshape(-1, len(values))
-        mass = (self.policy[..., None] * values[:, None]).reshape(len(by_pair), -1)
-        multiply = blocked_product if careful else jnp.matmul
-        return multiply(mass.T, by_pair).T.reshape(values.shape)
-
-    def roundings(self, careful: bool = False) -> int:
-        n_pairs = self.policy.shape[0] * self.policy.shape[1]
-        return 1 + (blocked_roundings(n_pairs) if careful else n_pairs)
-
-
-@pytree
 class MatrixChain(ExplicitChain):
     stack: Float[Array, "B S S"]
     entry_roundings: int = static()
@@ -201,21 +183,6 @@ class MixedForm(ChainForm):
     @property
     def work(self) -> Work:
         return Work(gathered=self.gathered, multiplied=self.multiplied)
-
-    def transposed(self) -> ChainForm | None:
-        return None if self.gathered else DenseFlowForm(self.multiplied)
-
-
-@pytree
-class DenseFlowForm(ChainForm):
-    multiplied: int = static()
-
-    def build(self, model: Tables, policy: Policy) -> DenseFlowChain:
-        return DenseFlowChain(model.storage.probabilities, policy.probabilities)
-
-    @property
-    def work(self) -> Work:
-        return Work(multiplied=self.multiplied)
 
 
 @pytree

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxbellman.model.chains import ChainForm, MatrixForm, MixedForm
+from jaxbellman.model.flows import DenseFlowForm
 from jaxbellman.model.graph import Graph
 from jaxbellman.model.structure import Structure
 from jaxbellman.numerics.arrays import AnyArray, pytree, total, total_roundings
@@ -58,6 +59,9 @@ class DenseStructure(Structure):
 
     def mixed_form(self) -> ChainForm:
         return MixedForm(gathered=0, multiplied=self.n_states**2 * self.n_actions)
+
+    def flow_form(self) -> ChainForm:
+        return DenseFlowForm(self.n_states**2 * self.n_actions)
 
     def explicit_form(self, deterministic: bool) -> ChainForm:
         return MatrixForm(self.n_states, 1 if deterministic else self.n_actions)

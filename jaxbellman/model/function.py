@@ -14,7 +14,7 @@ from jaxbellman.errors import InvalidInputError
 from jaxbellman.model import building, checks
 from jaxbellman.model.arguments import first
 from jaxbellman.model.building import Options, Parts
-from jaxbellman.model.chains import Chain, ChainForm, MixedChain, Values, Work
+from jaxbellman.model.chains import Chain, ChainForm, MixedChain, MixedForm, Values, Work
 from jaxbellman.model.policy import Policy
 from jaxbellman.model.sparse import SparseStorage
 from jaxbellman.model.structure import Structure
@@ -127,21 +127,16 @@ class FunctionFlowChain(Chain):
 
 
 @pytree
-class FunctionForm(ChainForm):
-    n_outcomes: int = static()
+class FunctionFlowForm(ChainForm):
+    forward: MixedForm
     most_incoming: int = static()
-    is_transposed: bool = static(default=False)
 
     def build(self, model: Tables, policy: Policy) -> Chain:
-        chain = MixedChain(model, policy.probabilities)
-        return FunctionFlowChain(chain, self.most_incoming) if self.is_transposed else chain
+        return FunctionFlowChain(self.forward.build(model, policy), self.most_incoming)
 
     @property
     def work(self) -> Work:
-        return Work(gathered=self.n_outcomes)
-
-    def transposed(self) -> ChainForm:
-        return dataclasses.replace(self, is_transposed=True)
+        return self.forward.work
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -166,8 +161,11 @@ class FunctionStructure(Structure):
             can_end=self.can_end,
         )
 
-    def mixed_form(self) -> ChainForm:
-        return FunctionForm(self.available.size * self.dynamics.n_outcomes, self.most_incoming)
+    def mixed_form(self) -> MixedForm:
+        return MixedForm(gathered=self.available.size * self.dynamics.n_outcomes, multiplied=0)
+
+    def flow_form(self) -> ChainForm:
+        return FunctionFlowForm(self.mixed_form(), self.most_incoming)
 
     def explicit_form(self, deterministic: bool) -> None:
         return None

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxbellman.model.chains import ChainForm, EdgeForm, MixedForm, SelectedForm
+from jaxbellman.model.flows import SparseFlowForm
 from jaxbellman.model.graph import Graph
 from jaxbellman.model.structure import Structure
 from jaxbellman.numerics.arrays import AnyArray, namespace, pytree, static, take, total
@@ -77,6 +78,16 @@ class SparseStructure(Structure):
 
     def mixed_form(self) -> ChainForm:
         return MixedForm(gathered=self.pattern.n_slots, multiplied=0)
+
+    def flow_form(self) -> ChainForm:
+        return SparseFlowForm(self._arrivals)
+
+    @functools.cached_property
+    def _arrivals(self) -> Pattern:
+        outcomes = np.flatnonzero(~self.done).astype(np.int32)
+        outcomes = outcomes[np.argsort(self.next_states[outcomes], kind="stable")]
+        lengths = np.bincount(self.next_states[outcomes], minlength=self.n_states)
+        return Pattern.of(lengths, self.pairs[outcomes], outcomes)
 
     def explicit_form(self, deterministic: bool) -> ChainForm:
         if deterministic and self.pattern.spill is None:

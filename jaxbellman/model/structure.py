@@ -75,6 +75,10 @@ class Structure(abc.ABC):
         """The way to apply P_pi without forming it."""
 
     @abc.abstractmethod
+    def flow_form(self) -> ChainForm:
+        """The same for its transpose."""
+
+    @abc.abstractmethod
     def explicit_form(self, deterministic: bool) -> ChainForm | None:
         """The cheapest way to hold the entries of P_pi, if they can be held."""
 

@@ -69,15 +69,17 @@ class Pattern(_Padded):
     """Where each entry of a sparse matrix goes in its `SparseRows`."""
 
     columns: Int[AnyArray, "R W"]
-    entries: Int[AnyArray, "R W"]  # -1 in the padding
+    entries: Int[AnyArray, "R W"] | None  # -1 in the padding; None if they fill the rows in order
     spill: tuple[Pattern, Pattern] | None = None
 
     @staticmethod
     def of(lengths: np.ndarray, columns: np.ndarray, entries: np.ndarray | None = None) -> Pattern:
         """Lay out entries that are listed row by row, with `lengths[i]` of them in row i."""
-        if entries is None:
-            entries = np.arange(len(columns), dtype=np.int32)
         width = _cheapest_width(lengths)
+        if entries is None:
+            if (lengths == width).all():
+                return Pattern(columns.astype(np.int32, copy=False).reshape(-1, width), None)
+            entries = np.arange(len(columns), dtype=np.int32)
         starts = np.cumsum(lengths) - lengths
         head = _padded(starts, lengths, width, columns, entries)
         if lengths.max(initial=0) <= width:
@@ -93,6 +95,8 @@ class Pattern(_Padded):
 
     def fill(self, values: AnyArray) -> SparseRows:
         """The matrix whose entry e is `values[e]`."""
+        if self.entries is None:
+            return SparseRows(self.columns, values.reshape(*self.columns.shape, *values.shape[1:]))
         weights = take_or_zero(values, self.entries)
         if self.spill is None:
             return SparseRows(self.columns, weights)

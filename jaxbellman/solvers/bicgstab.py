@@ -14,6 +14,7 @@ from jaxbellman.numerics.arrays import pytree, static
 from jaxbellman.solvers.base import Goal, Proposal, Solver
 
 _ITERATIONS_AT_ONCE = 4
+_DIFFUSION = 30  # a random walk on a grid takes this many products times the root of the horizon
 _ROUNDS = 2  # one to solve, and one to make up for the drift of its own residual
 
 
@@ -36,7 +37,8 @@ class _Search(NamedTuple):
 class BiCGStab(Solver):
     name = "bicgstab"
     form: ChainForm
-    patience: int = static()  # products with P in one round
+    patience: int = static()  # products with P in one round, where that should be enough
+    gamble: int = static()  # and where it may well not be
 
     @property
     def stride(self) -> int:
@@ -82,7 +84,9 @@ class BiCGStab(Solver):
             best = jnp.where(better, iterate.values, state.best)
             return _Search(iterate, best, jnp.where(better, residual, state.least), steps, running)
 
-        limit = jnp.where(goal.round < _ROUNDS, jnp.minimum(goal.steps_left, self.patience), 0)
+        likely = _DIFFUSION * jnp.sqrt(goal.horizon) <= self.patience
+        limit = jnp.minimum(goal.steps_left, jnp.where(likely, self.patience, self.gamble))
+        limit = jnp.where(goal.round < _ROUNDS, limit, 0)
         zeros = jnp.zeros_like(source)
         first = _Iterate(zeros, source, source, (shadow * source).sum(axis=0))
         start = _Search(

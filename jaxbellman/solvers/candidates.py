@@ -108,7 +108,7 @@ class Job:
 
     @functools.cached_property
     def forms(self) -> list[ChainForm]:
-        mixed = self._oriented(self.structure.mixed_form())
+        mixed = self.structure.flow_form() if self.shape.transposed else self.structure.mixed_form()
         return [form for form in (mixed, self.explicit_form, self.edge_form) if form]
 
     @functools.cached_property
@@ -154,10 +154,11 @@ def sweeps(job: Job, patience: int | None = None) -> Candidate:
     return min(map(with_form, job.forms), key=lambda candidate: candidate.time)
 
 
-def bicgstab(job: Job, patience: int) -> Candidate:
+def bicgstab(job: Job, patience: int, gamble: int) -> Candidate:
     plain = sweeps(job)
     return plain._replace(
-        build=lambda: BiCGStab(plain.build().form, patience), floats=plain.floats + 4 * job.n_values
+        build=lambda: BiCGStab(plain.build().form, patience, gamble),
+        floats=plain.floats + 4 * job.n_values,
     )
 
 

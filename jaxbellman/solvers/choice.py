@@ -16,7 +16,8 @@ METHODS = ("auto", Sweeps.name, *candidates.DIRECT)
 
 _FAST_MIXING = 40  # the sweeps that a chain needs if it mixes like a random graph
 _LOW_GAMMA = 150  # the sweeps that any chain needs at gamma = 0.87
-_KRYLOV = 1500  # a direct solver that costs this many sweeps is worth trying BiCGStab before
+_KRYLOV = 500  # if a direct solver costs this many sweeps, BiCGStab wins at moderate gammas
+_GAMBLE = 1500  # and at this many, it is worth a short try at any gamma
 _NEVER = 10**6  # a direct solver that costs this many sweeps is not worth compiling
 
 
@@ -75,12 +76,9 @@ def _choose(job: Job) -> list[Candidate]:
         return [direct]
     last = direct if direct and break_even < _NEVER else sweeps
     if few_gammas and break_even > _KRYLOV:
-        products = power_of_two_below(min(break_even / 4, _NEVER / 100))
-        return [
-            _expected(candidates.sweeps(job, _LOW_GAMMA)),
-            candidates.bicgstab(job, products),
-            last,
-        ]
+        products = power_of_two_below(min(1.4 * break_even, _NEVER / 100))
+        krylov = candidates.bicgstab(job, products, products // 4 if break_even > _GAMBLE else 0)
+        return [_expected(candidates.sweeps(job, _LOW_GAMMA)), krylov, last]
     if last is sweeps:
         return [_expected(sweeps)]
     return [_expected(candidates.sweeps(job, power_of_two_below(1.4 * break_even))), last]

@@ -21,7 +21,7 @@ class _State(NamedTuple):
     term: Values
     power: Float[Array, "B G"]  # the weight of the next term
     size: Float[Array, "B G"]  # the weighted mass so far
-    error: Float[Array, "B G"]
+    errors: Float[Array, "2 B G"]  # if the mass has settled, and if it has drained
     steps: Int[Array, "B G"]
     running: Bool[Array, "B G"]
     abandoned: Bool[Array, ""]
@@ -42,7 +42,8 @@ class FlowSweeps(Sweeps):
             drained = power * goal.norm(terms[-1])
             settled = power / (1 - gammas) * goal.norm(terms[-1] - terms[-2])
             tail = jnp.where(settled < drained, power / (1 - gammas), 0)
-            error = goal.horizon * jnp.where(settled < drained, settled, drained)
+            errors = goal.horizon * jnp.stack([settled, drained])
+            error = jnp.nanmin(errors, axis=0)
             mass = jnp.abs(terms[-1].sum(axis=0))
             size = state.size + weights.sum(axis=0) * mass
             allowed = jnp.maximum(goal.absolute, goal.relative * (size + tail * mass))
@@ -51,16 +52,17 @@ class FlowSweeps(Sweeps):
             running = state.running & (error > allowed) & ~(still & (gammas < 1))
             running &= steps <= goal.steps_left - self.block
             weights = weights.at[-1].add(jnp.where(state.running & ~running, tail, 0))
-            abandoned = (running & self.is_too_slow(state.error, error, allowed, steps)).any()
+            slow = self.is_too_slow(state.errors, errors, allowed, steps) | jnp.isnan(errors)
+            abandoned = (running & slow.all(axis=0)).any()
             values = add_terms(state.values, weights, terms)
-            return _State(values, terms[-1], power, size, error, steps, running, abandoned)
+            return _State(values, terms[-1], power, size, errors, steps, running, abandoned)
 
         start = _State(
             values=jnp.broadcast_to(source, (len(source), *gammas.shape)),
             term=source,
             power=gammas,
             size=jnp.broadcast_to(jnp.abs(source.sum(axis=0)), gammas.shape),
-            error=jnp.full_like(gammas, jnp.inf),
+            errors=jnp.full((2, *gammas.shape), jnp.inf),
             steps=jnp.zeros_like(goal.steps_left),
             running=goal.steps_left >= self.block,
             abandoned=jnp.array(False),

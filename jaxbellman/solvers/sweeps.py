@@ -150,7 +150,7 @@ class Sweeps(Solver):
     def is_too_slow(self, before: Array, now: Array, allowed: Array, steps: Array) -> Array:
         """Whether an error that fell this much in one block would outlast the patience."""
         if self.patience is None:
-            return jnp.array(False)
+            return jnp.zeros(now.shape, bool)
         gain = jnp.log(before / now) / self.block
         # A chain may show no gain at first, and an episodic one none until episodes end.
         wait = self.patience // (16 if self.can_end else 64)
