@@ -18,14 +18,14 @@ from jaxbellman.model.mdp import MDP, tables_of
 from jaxbellman.model.policy import Policy, is_valid, read_policy
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics import float64, memory
-from jaxbellman.numerics.arrays import AnyArray
+from jaxbellman.numerics.arrays import AnyArray, twice
 from jaxbellman.operators import V, backup, one_bellman, with_policies
 
 
 def induced_chain(
     mdp: MDP, policy: Any
 ) -> tuple[Float[AnyArray, "*B S S"], Float[AnyArray, "*B S"]]:
-    """P_pi and r_pi. A row of P_pi leaves out ending transitions, and is zero at a terminal state."""
+    """P_pi and r_pi. P_pi leaves out ending transitions, and a terminal state's row is zero."""
     policy, shape = inputs.policies(mdp, policy)
     memory.require(
         16 * math.prod(shape) * mdp.n_states**2,
@@ -89,7 +89,7 @@ def _history(steps: int) -> Callable[..., Array]:
         else:
             sweep = _in_place_sweep(model, policy, gamma, form)
         start = jnp.where(model.live, start, 0)
-        _, later = jax.lax.scan(lambda values, _: (sweep(values),) * 2, start, length=steps)
+        _, later = jax.lax.scan(lambda values, _: twice(sweep(values)), start, length=steps)
         return jnp.concatenate([start[None], later])
 
     return history
@@ -137,7 +137,7 @@ def _discounted_return(rewards: Array, gamma: Array) -> Array:
     by_time = jnp.moveaxis(rewards, -1, 0).reshape(rewards.shape[-1], *batch, *(1,) * gamma.ndim)
     gamma = jnp.where((gamma >= 0) & (gamma <= 1), gamma, jnp.nan)
     _, returns = jax.lax.scan(
-        lambda later, reward: (backup(reward, gamma, later),) * 2,
+        lambda later, reward: twice(backup(reward, gamma, later)),
         jnp.zeros((*batch, *gamma.shape)),
         by_time.astype(jnp.float64),
         reverse=True,

@@ -1,4 +1,4 @@
-"""The Bellman operators. Each is written for one policy and one gamma, then vmapped and compiled."""
+"""The Bellman operators. Each is written for one policy and gamma, then vmapped and compiled."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxbellman import inputs
@@ -51,7 +52,7 @@ def _mean(average: Callable[[Array], Array], terms: Array) -> Array:
 
 def _ranked(model: Tables, q: Q) -> Q:
     """With -inf for unavailable actions, so that a maximum passes over them."""
-    return jnp.where(model.available | ~model.live[:, None], q, -jnp.inf)
+    return jnp.where(model.allowed, q, -jnp.inf)
 
 
 def one_bellman(model: Tables, policy: Policy, gamma: Array, values: V) -> V:
@@ -173,7 +174,7 @@ def _without_policies(
     gamma = inputs.gammas(gamma)
     values = arguments.numbers("values", values)
     try:
-        batch = jnp.broadcast_shapes(gamma.shape, values.shape[:-1])
+        batch = np.broadcast_shapes(gamma.shape, values.shape[:-1])
     except ValueError:
         raise InvalidInputError(
             f"gamma has shape {gamma.shape}, which does not broadcast against the leading axes of "

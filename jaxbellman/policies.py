@@ -104,9 +104,9 @@ def dirichlet(
     count, start = _check_range(mdp, count, start, 2**32)
     if not 0 < concentration < math.inf:
         raise InvalidInputError(f"concentration is {concentration}; it must be above 0")
-    seed = np.uint64(arguments.count("seed", seed, least=0) % 2**64)
+    key = np.uint64(arguments.count("seed", seed, least=0) % 2**64)
     return float64.call(
-        _dirichlet, mdp.available, seed, np.uint32(start), count=count, concentration=concentration
+        _dirichlet, mdp.available, key, np.uint32(start), count=count, concentration=concentration
     )
 
 

@@ -1,4 +1,4 @@
-"""Time jaxbellman beside its peers. `--help` lists the options; docs/performance.md has the method."""
+"""Time jaxbellman beside its peers. docs/performance.md has the method."""
 
 import bench  # noqa: F401  (sets the environment first)
 

@@ -12,7 +12,7 @@ import cyclopts
 import jax
 import jax.numpy as jnp
 import numpy as np
-from bench import cpu_peers, timing, workloads
+from bench import cpu_peers, report, timing, workloads
 from bench.problem import Problem
 
 import jaxbellman as jb
@@ -20,18 +20,14 @@ import jaxbellman as jb
 GAMMAS = np.array(workloads.SIXTEEN)
 
 
-def compare(name: str, ours: Callable[[], Any], **peers: Callable[[], Any]) -> float:
+def compare(name: str, ours: Callable[[], Any], **peers: Callable[[], Any]) -> None:
     answer, times = np.asarray(ours()), {}
     for peer, run in peers.items():
         first, theirs = timing.once(run)
         np.testing.assert_allclose(theirs, answer, rtol=0, atol=1e-7 * np.abs(answer).max())
         times[peer] = first if first > 5 else timing.warm(run, 0.3)
     best, seconds = min(times, key=lambda peer: times[peer]), timing.warm(ours, 0.3)
-    print(
-        f"| {name} | {seconds * 1e3:.3g} | {best} | {times[best] * 1e3:.3g} | {times[best] / seconds:.1f}x |",
-        flush=True,
-    )
-    return seconds
+    print(report.beside_peer(name, seconds, best, times[best]), flush=True)
 
 
 def _lake(n_policies: int) -> tuple[jb.MDP, Problem, np.ndarray]:
@@ -99,17 +95,14 @@ def gradient_cost() -> None:
     for name, (mdp, count) in models.items():
         policies = workloads.stochastic(mdp, count, 0)
         for gammas in (0.99, GAMMAS):
-            value = jax.jit(
-                lambda policies, mdp, gammas=gammas: jb.evaluate(mdp, policies, gammas).values
-            )
-            times = [
-                timing.warm(run, 2.0)
-                for run in (_gradient_of(mdp, policies, gammas), lambda: value(policies, mdp))
-            ]
-            print(
-                f"Value and gradient, {name}, {np.size(gammas)} gammas: {times[0] / times[1]:.1f} evaluations",
-                flush=True,
-            )
+            ratio = _gradient_ratio(mdp, policies, gammas)
+            print(f"Value and gradient, {name}, {np.size(gammas)} gammas: {ratio:.1f} evaluations")
+
+
+def _gradient_ratio(mdp: jb.MDP, policies: np.ndarray, gammas: Any) -> float:
+    value = jax.jit(lambda policies, mdp: jb.evaluate(mdp, policies, gammas).values)
+    both = timing.warm(_gradient_of(mdp, policies, gammas), 2.0)
+    return both / timing.warm(lambda: value(policies, mdp), 2.0)
 
 
 def occupancy() -> None:

@@ -8,7 +8,7 @@ import timeit
 import cyclopts
 import jax.numpy as jnp
 import numpy as np
-from bench import cpu_peers, spread, timing, workloads
+from bench import cpu_peers, report, spread, timing, workloads
 from bench.problem import Problem
 
 import jaxbellman as jb
@@ -40,10 +40,7 @@ def single() -> None:
         peers = [peer for peer in cpu_peers.PEERS if peer.name.startswith(("numpy", "scipy"))]
         truth = timing.Truth.of(result, problem, policies)
         best = timing.fastest(timing.time_peers(peers, problem, policies, gammas, truth, 1.0))
-        print(
-            f"| {name} | {result.method} | {ours * 1e3:.3g} | {best.name} | {best.seconds * 1e3:.3g} | {best.seconds / ours:.2f}x |",
-            flush=True,
-        )
+        print(report.beside_peer(name, ours, best.name, best.seconds), flush=True)
 
 
 def tiny() -> None:
@@ -77,7 +74,8 @@ def growth() -> None:
     """Ten times the states, and ten times the policies, of a garnet at 16 gammas."""
     base, large = _garnet_seconds(100_000, 16), _garnet_seconds(1_000_000, 16)
     print(
-        f"10^6 states: {large:.2f} s, {large / base:.1f} times 10^5; peak {timing.peak_memory() / 1e9:.1f} GB"
+        f"10^6 states: {large:.2f} s, {large / base:.1f} times 10^5; "
+        f"peak {timing.peak_memory() / 1e9:.1f} GB"
     )
     print(f"160 policies: {_garnet_seconds(100_000, 160) / base:.1f} times 16")
 
@@ -106,7 +104,8 @@ def unstored() -> None:
     built, mdp = timing.once(lambda: jb.MDP.from_function(step, n_states, 2, 3))
     solved, result = timing.once(lambda: jb.evaluate(mdp, jb.policies.uniform(mdp), 0.9))
     print(
-        f"10^7 states: built in {built:.1f} s, {result.steps} sweeps in {solved:.1f} s; peak {timing.peak_memory() / 1e9:.1f} GB"
+        f"10^7 states: built in {built:.1f} s, {result.steps} sweeps in {solved:.1f} s; "
+        f"peak {timing.peak_memory() / 1e9:.1f} GB"
     )
 
 

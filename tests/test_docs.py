@@ -38,4 +38,6 @@ def test_an_example_prints_what_the_docs_show(script, capsys):
     runpy.run_path(str(script), run_name="__main__")
     printed = capsys.readouterr().out
     assert printed
-    assert printed in (ROOT / "docs/examples.md").read_text()
+    page = (ROOT / "docs/examples.md").read_text()
+    assert script.read_text() in page
+    assert printed in page

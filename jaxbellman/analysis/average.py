@@ -56,9 +56,10 @@ def average_reward(mdp: MDP, policy: Any, **options: Unpack[Keywords]) -> Averag
     )
     if settings.throw and not traced and not np.all(result.converged):
         raise ConvergenceError(
-            f"{np.sum(~result.converged):,} of {math.prod(shape):,} policies missed their tolerance: the "
-            f"largest bound on a gain is {np.max(result.error_bound):.1e}. Their chains take too long to "
-            "return to a state. throw=False, or this error's .result, gives the best values.",
+            f"{np.sum(~result.converged):,} of {math.prod(shape):,} policies missed their "
+            f"tolerance: the largest bound on a gain is {np.max(result.error_bound):.1e}. Their "
+            "chains take too long to return to a state. throw=False, or this error's .result, "
+            "gives the best values.",
             result,
         )
     return result

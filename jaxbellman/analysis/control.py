@@ -69,9 +69,9 @@ def optimize(
     if settings.throw and not traced and not np.all(result.converged):
         missed = ~np.asarray(result.converged)
         raise ConvergenceError(
-            f"The optimum could not be certified at {missed.sum():,} of {missed.size:,} gammas, first at "
-            f"{gamma[missed][0]}; the largest bound is {np.max(result.error_bound):.1e}. throw=False, or "
-            "this error's .result, gives the best policies found.",
+            f"The optimum could not be certified at {missed.sum():,} of {missed.size:,} gammas, "
+            f"first at {gamma[missed][0]}; the largest bound is {np.max(result.error_bound):.1e}. "
+            "throw=False, or this error's .result, gives the best policies found.",
             result,
         )
     return result
@@ -122,7 +122,7 @@ def _q(
     model: Tables, gammas: Array, values: Float[Array, "S G"], careful: bool = False
 ) -> Float[Array, "S A G"]:
     q = backup(model.rewards[..., None], gammas, model.storage.expect(values, careful))
-    return jnp.where((model.available | ~model.live[:, None])[..., None], q, -jnp.inf)
+    return jnp.where(model.allowed[..., None], q, -jnp.inf)
 
 
 def _rounding(model: Tables) -> float:

@@ -1,8 +1,8 @@
 """The optimum at gamma = 1, where nothing contracts and ties may hide endless loops.
 
-Policy iteration changes an action only for a strict gain, so its policy attains its values. An upper
-bound is any w that no action improves on. Among states that can circle for free, w must be one
-number and at least 0; everywhere else it needs a margin beyond rounding, which a small bonus gives.
+Policy iteration changes an action only for a strict gain, so its policy attains its values. An
+upper bound is any w that no action improves on. Among states that can circle for free, w must be
+one number and at least 0; elsewhere it needs a margin beyond rounding, which a small bonus gives.
 """
 
 from typing import Any

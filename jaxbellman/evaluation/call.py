@@ -66,7 +66,7 @@ class Settings(NamedTuple):
         highest = 1 if has_tracer(gamma) else gamma.max(initial=0)
         near_one = bool(highest == 1 or (highest > NEAR_ONE and mdp.structure.can_end))
         if not mdp.structure.is_listed:
-            # Its classes are out of reach: a concrete 1 is refused later, and a traced one is invalid.
+            # Without classes, a concrete 1 is refused later, and a traced one is invalid.
             near_one = not has_tracer(gamma) and bool(highest == 1)
         device = planning.device_for(placed)
         keep = float64.enabled() and not planning.hardware_of(device).is_host
@@ -104,8 +104,9 @@ def run(
         )
     memory.require(
         8 * math.prod(shape) * (mdp.n_states * width + 10),
-        f"The result for {math.prod(policy_shape):,} policies, {gamma.size:,} gammas and {mdp.n_states:,} states",
-        "Evaluate the policies in parts, or use `jaxbellman sweep`, which stores results as it goes.",
+        f"The result for {math.prod(policy_shape):,} policies, {gamma.size:,} gammas and "
+        f"{mdp.n_states:,} states",
+        "Evaluate the policies in parts, or use `jaxbellman sweep`, which streams them.",
         options.device if options.keep_on_device else None,
     )
     arrays = (mdp.operand, tolerance, policy, gamma, starts, extra)
@@ -124,11 +125,8 @@ def run(
     if all_converged:
         return _package(members, shape, gamma, method)
     status = np.asarray(members.status)
-    if (invalid := (status == Status.INVALID_POLICY).any(axis=1)).any():
-        member = int(invalid.argmax())
-        checks.check_policy(
-            mdp.structure, np.asarray(batch.policies)[member][None], member, policy_shape
-        )
+    stochastic = (status != Status.INVALID_POLICY).all(axis=1)
+    checks.assert_stochastic_chains(mdp.structure, stochastic, batch.policies, policy_shape)
     if (status >= Status.INVALID_MODEL).any():
         raise InvalidInputError(f"the input is not valid: {Status(int(status.max())).name}")
     result = _package(members, shape, gamma, method)
@@ -180,8 +178,8 @@ def _run_traced(
     static: Any,
 ) -> Evaluation:
     """Failure is a status and NaN, and the other members are untouched."""
-    _, _, policy, gamma, _, extra = arrays
-    context, batch = _flatten(*arrays[:5], structure, options)
+    operand, tolerance, policy, gamma, starts, extra = arrays
+    context, batch = _flatten(operand, tolerance, policy, gamma, starts, structure, options)
     members = compute(context, batch, *extra, **dict(static))
     status = jnp.where(
         inputs.is_ambiguous(structure, policy), Status.INVALID_POLICY, members.status

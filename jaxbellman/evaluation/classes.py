@@ -115,7 +115,7 @@ class Classes:
                 (size, len(self._ends)),
             )
             sums = choose.sum(axis=1)
-            steps = (choose @ self._transitions).tocoo()
+            steps = scipy.sparse.coo_array(choose @ self._transitions)
             columns = steps.row - steps.row % n_states + steps.col
             matrix = scipy.sparse.csr_array(
                 (steps.data / sums[steps.row], (steps.row, columns)), (size, size)

@@ -1,4 +1,4 @@
-"""A finite horizon: v = the sum over k < horizon of gamma^k P^k r, with one sequence for all gammas."""
+"""A finite horizon: v = the sum over k < horizon of gamma^k P^k r. All gammas share the terms."""
 
 import jax
 import jax.numpy as jnp

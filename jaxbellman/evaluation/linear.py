@@ -45,7 +45,7 @@ def _differentiate(primals: tuple[Context, Batch, Array], tangents: Any) -> tupl
     context, batch, _ = primals
     solution = _solution(*primals)
     _, forcing = jax.jvp(
-        lambda *problem: backup_batch(*problem, solution), primals[:2], tangents[:2]
+        lambda context, batch: backup_batch(context, batch, solution), primals[:2], tangents[:2]
     )
 
     def operator(values: Array) -> Array:

@@ -1,4 +1,4 @@
-"""A flat batch of linear systems x = source + gamma P_pi x, as the layers below `evaluate` see it."""
+"""A flat batch of linear systems x = source + gamma P_pi x, as the inner layers see it."""
 
 import dataclasses
 from typing import Any, NamedTuple

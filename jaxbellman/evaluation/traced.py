@@ -28,11 +28,13 @@ def _solve_many(size: int, mapped: Any, context: Context, batch: Batch) -> tuple
         members = _as_more_gammas(
             size, context, batch._replace(gammas=jnp.moveaxis(batch.gammas, 0, -1))
         )
-    elif varying == {"sources"} and _can_reuse_factors(context, batch):
+    elif (
+        varying == {"sources"} and batch.sources is not None and _can_reuse_factors(context, batch)
+    ):
         n_policies, n_gammas = batch.gammas.shape
         sources = jnp.broadcast_to(
             batch.sources, (size, n_policies, n_gammas, context.model.n_states)
-        )  # pyright: ignore[reportArgumentType]
+        )
         wider = batch._replace(
             gammas=jnp.repeat(batch.gammas[..., None], size, axis=-1),
             sources=jnp.moveaxis(sources, 0, 2).reshape(n_policies, n_gammas * size, -1),

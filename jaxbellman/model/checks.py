@@ -9,6 +9,7 @@ from jaxbellman.errors import InvalidInputError
 from jaxbellman.model.arguments import first, refuse_any, subscript
 from jaxbellman.model.structure import Structure
 from jaxbellman.model.tables import is_stochastic, row_tolerance
+from jaxbellman.numerics.arrays import AnyArray
 
 
 def assert_stochastic(
@@ -69,13 +70,13 @@ def check_every_state_acts(structure: Structure) -> None:
 
 
 def check_policy(
-    structure: Structure, policy: np.ndarray, offset: int = 0, shape: tuple[int, ...] | None = None
+    structure: Structure, policy: np.ndarray, offset: int, shape: tuple[int, ...]
 ) -> None:
     """Check policies [N, S, A] or [N, S]: those from `offset` on in a batch of the given shape."""
     live = ~structure.terminal
 
     def name(member: int) -> str:
-        index = np.unravel_index(offset + member, (len(policy),) if shape is None else shape)
+        index = np.unravel_index(offset + member, shape)
         return subscript("policy", tuple(map(int, index)))
 
     def refuse(wrong: np.ndarray, message: str) -> None:
@@ -103,6 +104,19 @@ def check_policy(
         tolerance,
         lambda index: f"the probabilities of {name(index[0])} in {structure.place(index[1])}",
     )
+
+
+def assert_stochastic_chains(
+    structure: Structure, stochastic: np.ndarray, policies: AnyArray, shape: tuple[int, ...]
+) -> None:
+    """Assert that every row of every P_pi sums to 1, as compiled code found for each policy."""
+    try:
+        chex.assert_equal(bool(stochastic.all()), True)
+    except AssertionError:
+        member = int(stochastic.argmin())
+        check_policy(structure, np.asarray(policies[member])[None], member, shape)
+        name = subscript("policy", tuple(map(int, np.unravel_index(member, shape))))
+        raise InvalidInputError(f"the rows of P_pi for {name} do not sum to 1") from None
 
 
 def _refuse_outcomes(

@@ -1,4 +1,4 @@
-"""The transpose of P_pi without forming it: mass is split by the policy, then moved to successors."""
+"""The transpose of P_pi, never formed: mass is split by the policy, then moved to successors."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float

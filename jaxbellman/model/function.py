@@ -99,7 +99,8 @@ class FunctionStorage:
         used = cut(self.available)[..., None] & (probabilities > 0) & (done == 0)
         weights = jnp.where(used, probabilities / total(probabilities, axis=2)[..., None], 0)
         columns = jnp.where(used, next_states, 0).astype(jnp.int32)
-        rows = SparseRows(*(part.reshape(-1, dynamics.n_outcomes) for part in (columns, weights)))
+        flat = (-1, dynamics.n_outcomes)
+        rows = SparseRows(columns.reshape(flat), weights.reshape(flat))
         return SparseStorage(None, rows, dynamics.n_actions), cut
 
     def _by_blocks(self, compute: Callable[..., Array]) -> Array:
@@ -110,7 +111,9 @@ class FunctionStorage:
 
         shape = jax.eval_shape(lambda start: compute(*self.block(start)), 0).shape
         return jax.lax.scan(
-            write, jnp.zeros((self.dynamics.n_states, *shape[1:])), self.dynamics.starts
+            write,
+            jnp.zeros((self.dynamics.n_states, *shape[1:])),
+            jnp.asarray(self.dynamics.starts),
         )[0]
 
 
@@ -157,7 +160,7 @@ class FunctionStructure(Structure):
             live=~self.terminal,
             initial=initial,
             valid=np.True_,
-            roundings=2 * self.dynamics.n_outcomes + 2,
+            roundings=2 * self.sum_roundings + 2,
             can_end=self.can_end,
         )
 
@@ -174,8 +177,14 @@ class FunctionStructure(Structure):
         _refuse()
 
     sum_outcomes = spread = locate = store = _listed  # pyright: ignore[reportAssignmentType]
-    graph = None  # pyright: ignore[reportAssignmentType]
-    sum_roundings = 0  # pyright: ignore[reportAssignmentType]
+
+    @property
+    def graph(self) -> None:
+        return None
+
+    @property
+    def sum_roundings(self) -> int:
+        return self.dynamics.n_outcomes
 
     @property
     def can_end(self) -> bool:
@@ -184,8 +193,9 @@ class FunctionStructure(Structure):
 
 def _refuse() -> NoReturn:
     raise InvalidInputError(
-        f"This needs the model's transitions listed, but one from a function with over {MOST_STORED:,} "
-        "outcomes is never stored. Discounted values, operators, occupancy and control do work."
+        "This needs the model's transitions listed, but a function with over "
+        f"{MOST_STORED:,} outcomes is never stored. Discounted values, operators, occupancy and "
+        "control do work."
     )
 
 
@@ -228,8 +238,9 @@ def _survey(dynamics: Dynamics, options: Options) -> Parts:
         if wrong.any():
             state, action, outcome = index = first(wrong)
             raise InvalidInputError(
-                f"step({start + state}, {action}, {outcome}) gives next state {next_states[index]}, "
-                f"probability {chances[index]} and reward {pays[index]}; one of them is out of range"
+                f"step({start + state}, {action}, {outcome}) gives next state "
+                f"{next_states[index]}, probability {chances[index]} and reward {pays[index]}; "
+                "one of them is out of range"
             )
         sums = np.where(available[block], total(chances, axis=2), 1)
         checks.assert_stochastic(

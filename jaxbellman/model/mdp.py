@@ -177,7 +177,7 @@ def tables_of(operand: MDP | Tables) -> Tables:
 
 
 def stack(models: Sequence[MDP]) -> MDP:
-    """Models that share a structure, as one pytree to `jax.vmap` over, with no loss of precision."""
+    """Models that share a structure, as one pytree to `jax.vmap` over, still in float64."""
     if not models:
         raise InvalidInputError("there are no models to stack")
     for index, model in enumerate(models):

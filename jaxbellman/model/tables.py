@@ -26,6 +26,11 @@ class Tables:
     can_end: bool = static()
 
     @property
+    def allowed(self) -> Bool[AnyArray, "S A"]:
+        """The available pairs, and every action of a terminal state."""
+        return self.available | ~self.live[:, None]
+
+    @property
     def n_states(self) -> int:
         return self.rewards.shape[0]
 

@@ -67,6 +67,11 @@ def align(array: AnyArray, like: AnyArray) -> AnyArray:
     return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
 
 
+def twice(value: T) -> tuple[T, T]:
+    """For a `lax.scan` whose output is its carry."""
+    return value, value
+
+
 def total(terms: AnyArray, axis: int) -> AnyArray:
     """A sum in which no term meets more than `total_roundings` additions."""
     xp = namespace(terms)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jaxbellman.numerics.arrays import AnyArray, has_tracer
 from jaxbellman.numerics.scoped import run_scoped
@@ -17,9 +18,7 @@ from jaxbellman.numerics.scoped import run_scoped
 _probe = Primitive("jaxbellman_probe")
 _probe.def_impl(lambda: np.False_)
 _probe.def_abstract_eval(lambda: ShapedArray((), np.bool_))
-jax.interpreters.mlir.register_lowering(
-    _probe, jax.interpreters.mlir.lower_fun(lambda: False, multiple_results=False)
-)
+mlir.register_lowering(_probe, mlir.lower_fun(lambda: False, multiple_results=False))
 
 
 def enabled() -> bool:

@@ -122,7 +122,7 @@ def _cheapest_width(lengths: np.ndarray) -> int:
         n_pieces = rows_of_length[occurring] @ _pieces_needed(occurring, width)
         # A spill also costs kernels of its own, which only a large saving repays.
         spill = _PIECE_WIDTH * n_pieces + 2 * len(lengths) + 1000 if n_pieces else 0
-        return width * len(lengths) + spill
+        return int(width * len(lengths) + spill)
 
     return min(range(1, min(len(rows_of_length) - 1, _WIDEST_ROW) + 1), key=slots)
 

@@ -1,1 +1,1 @@
-"""Ways to solve x = b + gamma P x, and the choice among them. Solvers propose; they do not judge."""
+"""Ways to solve x = b + gamma P x, and the choice among them. Solvers only propose."""

@@ -20,7 +20,7 @@ class Factoriser(abc.ABC):
     """A pytree that knows one way to factorise."""
 
     name: ClassVar[str]
-    form: ChainForm
+    form: Any  # the `ChainForm` that it needs
 
     @abc.abstractmethod
     def with_inverse(

@@ -71,8 +71,8 @@ def _solve(
     values = np.zeros(sources.shape)
 
     def solve_member(member: tuple[int, int]) -> None:
-        inverse = kept and kept.get(member)
-        if not inverse:
+        inverse = None if kept is None else kept.get(member)
+        if inverse is None:
             own = (part[member[0] % len(part)] for part in entries)
             inverse = _factorise(sources.shape[-1], gammas[member], *own)
             if kept is not None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxbellman.model.chains import Chain, ChainForm, Values
-from jaxbellman.numerics.arrays import largest_magnitude, pytree, static
+from jaxbellman.numerics.arrays import largest_magnitude, pytree, static, twice
 from jaxbellman.solvers.base import Goal, Proposal, Solver
 
 PerMember = Float[Array, "B G"]
@@ -61,7 +61,7 @@ class Sweeps(Solver):
         return Proposal(series.values, series.steps)
 
     def suited_to(self, source: Values) -> Self:
-        """With shorter blocks where each gamma has its own terms, so that they take no more room."""
+        """With shorter blocks where each gamma has its own terms, to take no more room."""
         return dataclasses.replace(self, block=max(2, self.block // source.shape[2]))
 
     def sum_series(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Series:
@@ -158,7 +158,7 @@ class Sweeps(Solver):
 
     def next_terms(self, chain: Chain, term: Values) -> Float[Array, "block S B G"]:
         # A scan, since XLA would fuse unrolled gathers into each other and repeat them.
-        return jax.lax.scan(lambda term, _: (chain.expect(term),) * 2, term, length=self.block)[1]
+        return jax.lax.scan(lambda term, _: twice(chain.expect(term)), term, length=self.block)[1]
 
     def powers(self, gammas: Array) -> Float[Array, "block+1 B G"]:
         return jnp.stack([gammas**k for k in range(self.block + 1)])

@@ -96,7 +96,7 @@ def bicgstab(problem: Problem, rtol: float) -> Solve:
 
 
 def _with_sink(chain: Any, rewards: np.ndarray) -> tuple[Any, np.ndarray]:
-    """The chain with one more state that takes the mass of ending, for tools that need full rows."""
+    """With one more state that takes the mass of ending, for tools that need full rows."""
     ending = np.maximum(1 - chain.sum(axis=1), 0)[:, None]
     full = scipy.sparse.block_array(
         [[scipy.sparse.csr_array(chain), ending], [None, np.ones((1, 1))]], format="csr"

@@ -1,4 +1,4 @@
-"""What else a researcher could use on a GPU, in float64. Their values stay on the card, like ours."""
+"""What else a researcher could use on a GPU, in float64. Values stay on the card, as ours do."""
 
 import functools
 import importlib.util

@@ -8,6 +8,12 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
+def beside_peer(name: str, seconds: float, peer: str, peer_seconds: float) -> str:
+    """One row of a table, in milliseconds."""
+    ratio = peer_seconds / seconds
+    return f"| {name} | {seconds * 1e3:.3g} | {peer} | {peer_seconds * 1e3:.3g} | {ratio:.2f}x |"
+
+
 def progress(row: dict[str, Any]) -> str:
     peers = (
         f"\n    {peer['name']}: {peer['seconds']:.3g} s"
@@ -51,13 +57,15 @@ def table(results: dict[str, Any]) -> str:
     lines = [
         "",
         f"{machine['device']}, {machine['cores']} cores, JAX {machine['jax']}: "
-        f"copies {machine['bytes_per_second'] / 1e9:.0f} GB/s, multiplies {machine['flops'] / 1e9:.0f} GFLOP/s",
+        f"copies {machine['bytes_per_second'] / 1e9:.0f} GB/s, "
+        f"multiplies {machine['flops'] / 1e9:.0f} GFLOP/s",
         markdown(header, [cells(row) for row in results["workloads"]]),
     ]
     for row in results["workloads"]:
         for kind, rate in row.get("backup", {}).items():
             lines.append(
-                f"One backup of {row['name']}: {rate / machine[kind]:.0%} of the machine's {kind.replace('_', ' ')}"
+                f"One backup of {row['name']}: {rate / machine[kind]:.0%} of the machine's "
+                f"{kind.replace('_', ' ')}"
             )
     if results["geometric_mean"]:
         lines.append(f"Geometric mean: {results['geometric_mean']:.1f}x")
