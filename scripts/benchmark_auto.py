@@ -13,6 +13,7 @@ from bench import report, spread, timing
 
 import jaxbellman as jb
 from jaxbellman.solvers import candidates, hardware
+from jaxbellman.solvers.job import Job, Shape
 
 _HOPELESS = 15  # a method that would take this many times as long as auto is not run
 
@@ -62,8 +63,8 @@ def compare(case: spread.Case, seed: int) -> tuple[str, dict[str, float]]:
 
     chosen = run("auto").method
     times = {"auto": timing.warm(lambda: run("auto"), 0.3)}
-    shape = candidates.Shape(case.n_policies, case.n_gammas, policies.ndim == 2)
-    job = candidates.Job(mdp.structure, hardware.hardware_of(jax.devices()[0]), shape, 2**31)
+    shape = Shape(case.n_policies, case.n_gammas, policies.ndim == 2)
+    job = Job(mdp.structure, hardware.hardware_of(jax.devices()[0]), shape, 2**31)
     allowance = _HOPELESS * 2e9 * times["auto"] / case.n_policies
     limits = {"sweeps": max(100, int(allowance / candidates.sweeps(job).time))}
     for method, propose in {"sweeps": None, **candidates.DIRECT}.items():

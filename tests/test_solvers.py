@@ -11,6 +11,7 @@ from jaxbellman.evaluation import planning, tiles
 from jaxbellman.evaluation.request import Batch
 from jaxbellman.solvers import candidates, hardware, sparse_lu
 from jaxbellman.solvers.choice import make_plan
+from jaxbellman.solvers.job import Job, Shape
 from jaxbellman.solvers.shared import Shared
 
 SIXTEEN = 1 - np.logspace(-1, -3, 16)
@@ -23,9 +24,7 @@ MODELS = {
 
 
 def job_for(mdp, n_policies, n_gammas, deterministic=False, device=hardware.CPU):
-    return candidates.Job(
-        mdp.structure, device, candidates.Shape(n_policies, n_gammas, deterministic), 2**31
-    )
+    return Job(mdp.structure, device, Shape(n_policies, n_gammas, deterministic), 2**31)
 
 
 @pytest.mark.parametrize("method", oracle.METHODS)
@@ -59,7 +58,7 @@ def test_one_factorisation_serves_many_gammas(monkeypatch, name, method):
 
 
 def test_gammas_are_factorised_in_groups(monkeypatch):
-    monkeypatch.setattr(candidates.Job, "gammas_at_once", lambda *_: 3)
+    monkeypatch.setattr(Job, "gammas_at_once", lambda *_: 3)
     mdp = jb.problems.chain(6, 0.2)
     policy = jb.policies.uniform(mdp)
     oracle.assert_certified(

@@ -11,9 +11,9 @@ from jaxbellman.model.chains import ChainForm
 from jaxbellman.numerics import float64, memory, threads
 from jaxbellman.numerics.arrays import has_tracer, power_of_two_above, power_of_two_below
 from jaxbellman.solvers import candidates
-from jaxbellman.solvers.candidates import Job, Shape
 from jaxbellman.solvers.choice import Plan, make_plan
 from jaxbellman.solvers.hardware import hardware_of
+from jaxbellman.solvers.job import Job, Shape
 
 _HOST_MEMORY = 1 << 31  # for all tiles in flight: more gains no speed
 _SLAB_TIME = 4e6  # nanoseconds: long enough to hide the dispatch, short enough to stay in cache

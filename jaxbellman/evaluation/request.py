@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from jaxbellman.model.structure import Structure
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics.arrays import AnyArray, namespace, pytree, static
-from jaxbellman.solvers.candidates import Shape
+from jaxbellman.solvers.job import Shape
 
 
 @dataclasses.dataclass(frozen=True)

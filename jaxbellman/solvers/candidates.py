@@ -1,22 +1,18 @@
 """Each solver, set up for a job, with estimates of the time and memory that it would take."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from jaxbellman.model.chains import ChainForm, EdgeForm, MatrixForm, SelectedForm
-from jaxbellman.model.structure import Structure
+from jaxbellman.model.chains import ChainForm, MatrixForm, SelectedForm
 from jaxbellman.numerics import threads
-from jaxbellman.numerics.arrays import T, power_of_two_below
-from jaxbellman.solvers import ordering
+from jaxbellman.numerics.arrays import power_of_two_below
 from jaxbellman.solvers.base import Solver
 from jaxbellman.solvers.bicgstab import BiCGStab
 from jaxbellman.solvers.direct import Direct, Factoriser
 from jaxbellman.solvers.doubling import Doubling
 from jaxbellman.solvers.elimination import Elimination
 from jaxbellman.solvers.flow import FlowSweeps
-from jaxbellman.solvers.hardware import Hardware
+from jaxbellman.solvers.job import Job
 from jaxbellman.solvers.lu import DenseLU
 from jaxbellman.solvers.schedule import make_schedule
 from jaxbellman.solvers.shared import BASIS_LENGTH, Shared
@@ -32,108 +28,6 @@ class Candidate(NamedTuple):
     time: float  # nanoseconds for one policy at all gammas; for sweeps, of one sweep
     floats: float  # working memory for one policy
     least_tile: int = 1  # the policies that it needs at once to be efficient
-
-
-class Shape(NamedTuple):
-    """What the choice of a solver may depend on. The values of the gammas are not part of it."""
-
-    n_policies: int
-    n_gammas: int
-    deterministic: bool
-    stops: bool = False  # the chain is cut short at some states
-    shared_source: bool = True  # every gamma has the same source
-    transposed: bool = False
-    repeats: int = 1  # how often each gamma comes in a row
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    structure: Structure
-    hardware: Hardware
-    shape: Shape
-    memory: int  # bytes that the tiles in flight may take together
-
-    @property
-    def n_states(self) -> int:
-        return self.structure.n_states
-
-    @property
-    def n_policies(self) -> int:
-        return self.shape.n_policies
-
-    @property
-    def n_gammas(self) -> int:
-        return self.shape.n_gammas
-
-    @property
-    def n_values(self) -> int:
-        """For one policy."""
-        return self.n_states * self.n_gammas
-
-    @property
-    def can_end(self) -> bool:
-        return self.structure.can_end or self.shape.stops
-
-    @property
-    def can_share(self) -> bool:
-        """Whether the gammas' sources are likely to be multiples of one, as cotangents are."""
-        return self.shape.repeats == 1 and (self.shape.shared_source or self.shape.transposed)
-
-    def tile(self, floats: float, least: int = 1) -> int:
-        """How many policies to solve at once, if each takes this many floats."""
-        floats += 2 * self.structure.available.size + 4 * self.n_values
-        wanted = max(self.hardware.tile_bytes / (8 * floats), least)
-        return min(power_of_two_below(min(wanted, self.memory / (8 * floats))), self.n_policies)
-
-    def gammas_at_once(self, floats_per_gamma: float) -> int:
-        room = max(self.hardware.tile_bytes, min(16 * 8 * floats_per_gamma, self.memory / 4))
-        return max(1, min(self.n_gammas, int(room / (8 * floats_per_gamma))))
-
-    def product_time(self, form: ChainForm, tile: int, lanes: int = 1) -> float:
-        """Of P_pi times `lanes` vectors, for one policy of a tile."""
-        work, speed = form.work, self.hardware
-        return (
-            work.gathered * (speed.gather * lanes + speed.index / tile)
-            + work.scattered * (speed.gather * lanes + speed.index)
-            + work.multiplied * (speed.multiply * lanes + 2 * speed.stream / tile)
-            + work.stored * speed.stream
-            + speed.launch / tile
-        )
-
-    def build_time(self, form: ChainForm) -> float:
-        return (4 * form.work.built + 10 * form.work.stored) * self.hardware.stream
-
-    def _oriented(self, form: ChainForm | None) -> Any:
-        return form.transposed() if form and self.shape.transposed else form
-
-    @functools.cached_property
-    def forms(self) -> list[ChainForm]:
-        mixed = self.structure.flow_form() if self.shape.transposed else self.structure.mixed_form()
-        return [form for form in (mixed, self.explicit_form, self.edge_form) if form]
-
-    @functools.cached_property
-    def explicit_form(self) -> Any:
-        return (
-            self._oriented(self.structure.explicit_form(self.shape.deterministic)) or self.edge_form
-        )
-
-    @functools.cached_property
-    def edge_form(self) -> EdgeForm | None:
-        return self.structure.graph and self._oriented(EdgeForm(self.structure.graph))
-
-    @functools.cached_property
-    def order(self) -> ordering.Order | None:
-        """Of an elimination, where there is one of a size worth planning."""
-        form, most = self.edge_form, self.hardware.most_paths + 20 * self.n_states
-        return form and self.remember(
-            "order", lambda: ordering.find_order(form.graph.adjacency(), most)
-        )
-
-    def remember(self, name: Hashable, analyse: Callable[[], T]) -> T:
-        memo, key = self.structure.memo, (name, self.hardware, self.shape.transposed)
-        if key not in memo:
-            memo[key] = analyse()
-        return memo[key]
 
 
 def sweeps(job: Job, patience: int | None = None) -> Candidate:
@@ -244,11 +138,7 @@ def sparse_lu(job: Job) -> Candidate | None:
     graph, form, n_states = job.structure.graph, job.explicit_form, job.n_states
     if graph is None or isinstance(form, MatrixForm):
         return None
-    entries, products = (
-        job.order[1]
-        if job.order
-        else job.remember("fill", lambda: ordering.estimate_fill(graph.adjacency()))
-    )
+    entries, products = job.order[1] if job.order else job.rough_fill()
     cores = 1 if job.hardware.is_host else threads.n_cores()
     factors = _Factors(
         build=lambda _: SparseLU(form),

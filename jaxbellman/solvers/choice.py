@@ -9,7 +9,8 @@ from jaxbellman.numerics import memory
 from jaxbellman.numerics.arrays import power_of_two_below, pytree, static
 from jaxbellman.solvers import candidates
 from jaxbellman.solvers.base import Solver
-from jaxbellman.solvers.candidates import Candidate, Job
+from jaxbellman.solvers.candidates import Candidate
+from jaxbellman.solvers.job import Job
 from jaxbellman.solvers.sweeps import Sweeps
 
 METHODS = ("auto", Sweeps.name, *candidates.DIRECT)

@@ -31,13 +31,13 @@ Choose = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 _FEW_PRODUCTS_PER_STATE = 50
 
 
-def find_order(adjacency: Any, most_products: float) -> Order | None:
+def find_order(adjacency: Any, most_products: float, estimate: Callable[[], Fill]) -> Order | None:
     """Rounds that remove every state, or None if they would take more than `most_products`."""
     n_states = adjacency.shape[0]
     few = min(most_products, _FEW_PRODUCTS_PER_STATE * n_states)
     if order := _eliminate(adjacency, few, _cheapest_first(n_states)):
         return order
-    if estimate_fill(adjacency).products > 3 * most_products:
+    if estimate().products > 3 * most_products:
         return None
     # Minimum degree halves the work on a grid, but takes a long strip apart one state at a time.
     rank = factorise(scipy.sparse.eye_array(n_states) - adjacency / (n_states + 1)).perm_c

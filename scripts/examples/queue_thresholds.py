@@ -1,4 +1,4 @@
-"""Find when a queue should speed up, among all pairs of thresholds, and check it is optimal."""
+"""Find when a queue should speed up, among all pairs of thresholds, and what that gives up."""
 
 import numpy as np
 
