@@ -88,11 +88,12 @@ def run_workload(
     mdp, gammas = workload.model(states, seed), np.array(workload.gammas)
     policies = workload.policies(mdp, max(1, round(count * workload.n_policies)), seed + 1)
 
-    first_call, result = timing.once(lambda: jb.evaluate(mdp, policies, gammas))
+    evaluate = jb.evaluate  # imported here, outside the timing
+    first_call, result = timing.once(lambda: evaluate(mdp, policies, gammas))
     method, steps, last = result.method, int(result.steps.max()), np.asarray(result.values[-1])
     sample = jax.tree.map(lambda field: np.array(field[:4]), result)
     del result
-    seconds = timing.warm(lambda: jb.evaluate(mdp, policies, gammas))
+    seconds = timing.warm(lambda: evaluate(mdp, policies, gammas), 3.0)
     row = {
         "name": name,
         "states": mdp.n_states,

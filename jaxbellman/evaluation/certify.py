@@ -86,7 +86,12 @@ def _refine(
     def correct(state: tuple[Estimate, Array, Array]) -> tuple[Estimate, Array, Array]:
         estimate, unfinished, round_ = state
         chain = solver.form.build(system.model, system.policy)
-        residual = jnp.where(unfinished, _residual(system, chain, estimate.values), 0)
+        # Members without a bound yet are still zero, so their residual is the source.
+        residual = jax.lax.cond(
+            (round_ == 0) & (jnp.isinf(estimate.bound.error) | ~unfinished).all(),
+            lambda: jnp.where(unfinished, system.source, 0),
+            lambda: jnp.where(unfinished, _residual(system, chain, estimate.values), 0),
+        )
         goal = _goal(system, tolerance, estimate, unfinished, round_)
         proposal = solver.solve(chain, system.gammas, residual, goal)
         values = jnp.where(unfinished, estimate.values + proposal.values, estimate.values)

@@ -17,6 +17,8 @@ from jaxbellman.solvers.job import Job, Shape
 
 _HOST_MEMORY = 1 << 31  # for all tiles in flight: more gains no speed
 _SLAB_TIME = 4e6  # nanoseconds: long enough to hide the dispatch, short enough to stay in cache
+# Past this, every call maps its working memory afresh, so tiles should share a call.
+_REUSED_BYTES, _SLAB_BYTES = 1 << 24, 3 << 26
 _WORTH_A_THREAD = 3e5
 _GPU_THREADS = 3  # so that copies to and from the device overlap its work
 
@@ -81,7 +83,11 @@ def _plan_slabs(context: Context, shape: Shape) -> Slabs:
         share = power_of_two_below(shape.n_policies / n_threads)
         if share < plan.tile:
             plan = _plan(context, shape._replace(n_policies=share))
-        slab = min(share, plan.tile * power_of_two_below(_SLAB_TIME / plan.tile_time))
+        n_tiles = _SLAB_TIME / plan.tile_time
+        if plan.tile_bytes >= _REUSED_BYTES:
+            floats = context.structure.n_states * (shape.n_gammas + context.structure.n_actions)
+            n_tiles = max(n_tiles, _SLAB_BYTES / (8 * floats * plan.tile))
+        slab = min(share, plan.tile * power_of_two_below(n_tiles))
     n_threads = max(1, min(n_threads, _working_memory(device) // plan.tile_bytes))
     return Slabs(float64.to_device(plan, device), slab, n_threads)
 

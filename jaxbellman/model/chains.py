@@ -138,10 +138,13 @@ class SelectedChain(ExplicitChain):
     def squarable(self) -> MatrixChain | SelectedChain:
         return self if self.columns.shape[-1] == 1 else super().squarable()
 
-    def square(self) -> SelectedChain:
+    def then(self, other: SelectedChain) -> SelectedChain:
         """With one successor for each state, two steps are one more gather."""
-        columns, weights = (take(x.reshape(-1), self.columns) for x in (self.columns, self.weights))
+        columns, weights = (take(x.ravel(), self.columns) for x in (other.columns, other.weights))
         return SelectedChain(columns, self.weights * weights)
+
+    def square(self) -> SelectedChain:
+        return self.then(self)
 
 
 def _scatter(n_states: int, rows: Array, columns: Array, weights: Array) -> Array:

@@ -41,7 +41,8 @@ def sweeps(job: Job, patience: int | None = None) -> Candidate:
         product = job.product_time(form, job.tile(floats, least), lanes)
         # Test often where a sweep costs much more than adding its term for every gamma.
         adding = 2 * job.n_values * speed.stream + 8 * speed.launch / job.tile(floats, least)
-        block = min(speed.sweep_block, max(2, power_of_two_below(16 * adding / product)))
+        shortest = 2 if work.multiplied or work.stored > 64 * job.n_states else 4
+        block = min(speed.sweep_block, max(shortest, power_of_two_below(8 * adding / product)))
         time = product + adding / block + job.build_time(form) / 30
         return Candidate(lambda: kind(form, block, job.can_end, patience), time, floats, least)
 
@@ -111,8 +112,10 @@ def elimination(job: Job) -> Candidate | None:
         return lambda lanes: terms * speed.path + (2 * terms * speed.index + launches) / lanes
 
     factorise, solve = time(fill.products + 2 * fill.entries), time(2 * fill.entries)
-    least_lanes = max(
-        2 * speed.lanes, power_of_two_below(launches / (2 * fill.entries * speed.path))
+    # Enough lanes to repay the launches, and more than the fewest while the table stays small.
+    cached = min(2 * speed.tile_bytes / fill.entries, 8 * speed.lanes)
+    least_lanes = power_of_two_below(
+        max(2 * speed.lanes, cached, launches / (2 * fill.entries * speed.path))
     )
     return _direct_or_shared(
         job, _Factors(build, factorise, solve, fill.entries, least_lanes), form

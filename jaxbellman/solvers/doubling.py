@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxbellman.model.chains import ChainForm, ExplicitChain, Values
+from jaxbellman.model.chains import ChainForm, ExplicitChain, SelectedChain, Values
 from jaxbellman.numerics.arrays import pytree, static
 from jaxbellman.solvers.base import Goal, Proposal, Solver
 
@@ -31,10 +31,23 @@ class Doubling(Solver):
                 doublings < _MOST_DOUBLINGS
             )
 
-        def double(state: tuple[Any, Array, Values, Array]) -> tuple[Any, Array, Values, Array]:
+        def leap_ahead(state: tuple[Any, Array, Values, Array]) -> tuple[Any, Array, Values, Array]:
             leap, powers, values, doublings = state
-            return leap.square(), powers**2, values + powers * leap.expect(values), doublings + 1
+            if not isinstance(leap, SelectedChain):
+                return (
+                    leap.square(),
+                    powers**2,
+                    values + powers * leap.expect(values),
+                    doublings + 1,
+                )
+            # Gathers are bound by memory, so make two doublings in one pass over the values.
+            two = leap.square()
+            three = two.then(leap)
+            later = leap.expect(values) + powers * (
+                two.expect(values) + powers * three.expect(values)
+            )
+            return two.square(), powers**4, values + powers * later, doublings + 2
 
         start: Any = (chain.squarable(), gammas, source, 0)
-        values = jax.lax.while_loop(unfinished, double, start)[2]
+        values = jax.lax.while_loop(unfinished, leap_ahead, start)[2]
         return Proposal(values, jnp.minimum(goal.steps_left, 1))

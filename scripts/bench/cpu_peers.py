@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -186,8 +187,12 @@ def jaxdp(problem: Problem) -> Solve | None:
         return jax.lax.map(for_policy, policies, batch_size=_cached_batch(problem))
 
     def solve(policies: np.ndarray, gammas: np.ndarray) -> np.ndarray:
-        with jax.enable_x64(True):
-            return np.asarray(evaluate(mdp, problem.probabilities(policies), gammas))
+        chex.disable_asserts()  # its value assertions cannot be compiled
+        try:
+            with jax.enable_x64(True):
+                return np.asarray(evaluate(mdp, problem.probabilities(policies), gammas))
+        finally:
+            chex.enable_asserts()
 
     return solve
 
