@@ -33,6 +33,8 @@ def induced_chain(
         "`evaluate` and `bellman` never form it.",
     )
     inputs.check_policies(mdp, policy, shape)
+    if 0 in shape:
+        return np.zeros((*shape, mdp.n_states, mdp.n_states)), np.zeros((*shape, mdp.n_states))
     return float64.call(_induced_chain, mdp.operand, _explicit_form(mdp), policy)
 
 

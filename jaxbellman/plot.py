@@ -66,7 +66,7 @@ def grid_values(
     if numbered:
         size = min(10, 72 / max(cells.shape))
         drop = 0 if chances is None else 0.3
-        for row, column in np.argwhere(cells != grids.WALL):
+        for row, column in np.argwhere(cells != grids.WALL).tolist():
             text, colour = f"{values[row, column]:z.3g}", ink[row, column]
             ax.text(column, row + drop, text, color=colour, size=size, ha="center", va="center")
     if chances is not None:

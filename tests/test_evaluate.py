@@ -25,7 +25,9 @@ def test_shapes_and_types(x64):
         isinstance(leaf, jax.Array if x64 else np.ndarray) for leaf in jax.tree.leaves(result)
     )
     assert result.values.dtype == result.error_bound.dtype == np.float64
-    assert jb.evaluate(MDP, jnp.asarray(POLICIES[0, 0]), 0.5).expected_return.shape == ()
+    single = jb.evaluate(MDP, jnp.asarray(POLICIES[0, 0]), 0.5)
+    assert single.expected_return.shape == ()
+    assert jb.Status(single.status) is jb.Status.CONVERGED
     assert jb.evaluate(MDP, POLICIES[:0], GAMMAS).values.shape == (0, 3, 2, 2, S)
     assert jb.evaluate(MDP, POLICIES, []).values.shape == (2, 3, 0, S)
 
@@ -221,3 +223,10 @@ def test_a_result_that_cannot_fit_is_refused_at_once():
 def test_refusals(arguments, message):
     with pytest.raises(jb.InvalidInputError, match=message):
         jb.evaluate(**{"mdp": MDP, "policy": POLICIES, "gamma": 0.9} | arguments)
+
+
+@pytest.mark.parametrize("method", ["auto", "elimination", "sparse_lu"])
+def test_a_bandit_has_no_edges(method):
+    ones = np.ones((1, 3, 1))
+    bandit = jb.MDP.from_successors(0 * ones, ones, [[1, 2, 3]], done=ones)
+    assert jb.evaluate(bandit, [[0.5, 0.5, 0]], 0.9, method=method).values.tolist() == [1.5]

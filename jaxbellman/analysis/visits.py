@@ -58,7 +58,7 @@ def successor_features(
     if not has_tracer(features):
         arguments.refuse_any(~np.isfinite(features), "features", features, "it must be finite")
     return call.run(
-        _compiled_features, mdp, policy, gamma, Settings(**options), features, width=width
+        _compiled_features, mdp, policy, gamma, Settings(**options), features, trailing=(width,)
     )
 
 

@@ -82,11 +82,11 @@ def run(
     *extra: Any,
     starts: Any = None,
     label: str | None = None,
-    width: int = 1,
+    trailing: tuple[int, ...] = (),
     transposed: bool = False,
     **static: Any,
 ) -> Evaluation:
-    """`compute` for every policy at every gamma. Each member has `width` vectors of values."""
+    """`compute` for every policy at every gamma. Values and returns may have `trailing` axes."""
     policy, policy_shape = inputs.policies(mdp, policy)
     gamma = inputs.gammas(gamma)
     shape = (*policy_shape, *gamma.shape)
@@ -96,14 +96,12 @@ def run(
     if starts is not None:
         starts = inputs.values(mdp, "initial_values", starts, shape)
     if 0 in shape:
+        values, returns = np.zeros((0, 0, mdp.n_states, *trailing)), np.zeros((0, 0, *trailing))
         return _package(
-            Members(np.zeros((0, 0, mdp.n_states)), *np.zeros((6, 0, 0))),
-            shape,
-            gamma,
-            options.method,
+            Members(values, returns, *np.zeros((5, 0, 0))), shape, gamma, options.method
         )
     memory.require(
-        8 * math.prod(shape) * (mdp.n_states * width + 10),
+        8 * math.prod(shape) * (mdp.n_states * math.prod(trailing) + 10),
         f"The result for {math.prod(policy_shape):,} policies, {gamma.size:,} gammas and "
         f"{mdp.n_states:,} states",
         "Evaluate the policies in parts, or use `jaxbellman sweep`, which streams them.",
@@ -229,7 +227,9 @@ def _package(members: Members, shape: tuple[int, ...], gamma: AnyArray, method: 
         result = _reshape(members, shape, gamma, method)
         # For one policy, a compiled identity saves half of the whole call's time.
         return _identity(result) if len(shape) == gamma.ndim else jax.device_put(result)
-    return _reshape(Members(*map(np.asarray, members)), shape, gamma, method)
+    return _reshape(
+        Members(*(np.require(part, requirements="W") for part in members)), shape, gamma, method
+    )
 
 
 def explain(members: Members, shape: tuple[int, ...], gamma: np.ndarray, max_steps: int) -> str:

@@ -1,6 +1,7 @@
 """What an evaluation returns."""
 
 import enum
+from typing import Any
 
 from jaxtyping import Bool, Float, Int
 
@@ -16,6 +17,11 @@ class Status(enum.IntEnum):
     INVALID_MODEL = 3
     INVALID_POLICY = 4
     INVALID_GAMMA = 5
+
+    @classmethod
+    def _missing_(cls, value: Any) -> "Status | None":
+        """So that `Status(result.status)` works for a single member, which is an array."""
+        return cls(value.item()) if getattr(value, "shape", None) == () else None
 
 
 @pytree

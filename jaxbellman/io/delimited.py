@@ -64,7 +64,9 @@ def read_sheet(
 
     def place(row: int) -> str:
         # Lines are counted only for a message, so that a good file does not pay for them.
-        later = itertools.islice(_rows(path, header, encoding), np.flatnonzero(filled)[row], None)
+        later = itertools.islice(
+            _rows(path, header, encoding), int(np.flatnonzero(filled)[row]), None
+        )
         return f"line {next(later, ('?',))[0]}"
 
     sheet = Sheet(columns, place)

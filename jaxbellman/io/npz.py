@@ -108,7 +108,8 @@ def _read_own(archive: Archive, given: Options) -> MDP:
         matrix = scipy.sparse.coo_array(entries, shape=(counts.size, n_states))
         return MDP.from_sparse(matrix, rewards if len(pairs) else np.zeros(n_states), **options)
     return MDP.from_transitions(
-        *np.divmod(pairs, n_actions),
+        pairs // n_actions,
+        pairs % n_actions,
         next_states,
         probabilities,
         rewards,

@@ -203,6 +203,6 @@ def _require_every_state(
     policy, state = np.divmod(slots, mdp.n_states)
     if (short := np.bincount(policy, minlength=count) < len(needed)).any():
         first = int(short.argmax())
-        missing = np.setdiff1d(needed, state[policy == first])[0]
+        missing = int(np.setdiff1d(needed, state[policy == first])[0])
         whose = f"policy {quote(names[first]) if names else first}" if many else "the policy"
         raise InvalidInputError(f"{whose} has no row for {mdp.structure.place(missing)}")

@@ -43,7 +43,7 @@ def for_caller(array: AnyArray) -> AnyArray:
     """An array that is safe in the caller's hands: without x64, a float64 JAX array is not."""
     if enabled():
         return array
-    return _narrow(array) if isinstance(array, Tracer) else np.asarray(array)
+    return _narrow(array) if isinstance(array, Tracer) else np.array(array)
 
 
 def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -56,7 +56,7 @@ def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         return compiled(*arguments)
     if not is_traced(arguments):
         with jax.enable_x64(True):
-            return jax.tree.map(np.asarray, compiled(*arguments))
+            return jax.tree.map(np.array, compiled(*arguments))
     leaves, structure = jax.tree.flatten(to_device(arguments))
     with jax.enable_x64(True):
         outputs = jax.tree.structure(compiled.eval_shape(*structure.unflatten(leaves)))
@@ -90,12 +90,12 @@ def _narrow(array: jax.Array) -> jax.Array:
     return array.astype(jnp.float32) if array.dtype == jnp.float64 else array
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(64)
 def _compile(function: Callable[..., Any], options: tuple[tuple[str, Any], ...]) -> Any:
     return jax.jit(functools.partial(function, **dict(options)))
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(64)
 def _flatten(function: Callable[..., Any], structure: Any) -> Callable[..., list[jax.Array]]:
     def flat(*leaves: jax.Array) -> list[jax.Array]:
         return [_narrow(leaf) for leaf in jax.tree.leaves(function(*structure.unflatten(leaves)))]

@@ -84,7 +84,7 @@ class _Transposed:
         return list(jax.vjp(linear_map, *zeros)[1](list(arrays[n_fixed:])))
 
 
-_compile = functools.lru_cache(256)(lambda function: jax.jit(lambda *arrays: function(*arrays)))
+_compile = functools.lru_cache(64)(lambda function: jax.jit(lambda *arrays: function(*arrays)))
 
 
 def _execute(*arrays: Any, function: Flat) -> Sequence[Any]:
