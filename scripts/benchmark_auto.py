@@ -15,7 +15,7 @@ import jaxbellman as jb
 from jaxbellman.solvers import candidates, hardware
 from jaxbellman.solvers.job import Job, Shape
 
-_HOPELESS = 15  # a method that would take this many times as long as auto is not run
+_HOPELESS = 4  # a method that would take this many times as long as auto is not run
 
 
 def main(*names: str, states: float = 1.0, seed: int = 0) -> None:

@@ -33,7 +33,16 @@ def main(*stages: Stage, rehearse: bool = False, out: Path = Path("runs/gpu")) -
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as scratch:
         commands = {
-            "tests": ["-m", "pytest", "-q", "--tb=short", "-n", str(min(os.cpu_count() or 1, 12))],
+            "tests": [
+                "-m",
+                "pytest",
+                "-q",
+                "--tb=short",
+                "-n",
+                str(min(os.cpu_count() or 1, 15)),
+                "--dist",
+                "worksteal",
+            ],
             "benchmark": ["scripts/benchmark.py", "--suite", "gpu", "--out", str(out.resolve())],
             "sweep": ["scripts/sweep.py", "configs/gpu_lake.toml", "--out", f"{scratch}/lake"],
         }

@@ -18,7 +18,11 @@ from jaxbellman.cli.app import main
 
 MODELS = Path(__file__).parent / "fixtures" / "models"
 MACHINE, POLICIES = MODELS / "machine.csv", MODELS / "machine_policies.csv"
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(jb.__file__).parents[1])}
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join(
+        [str(Path(jb.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    )
+}
 
 
 @pytest.fixture

@@ -139,3 +139,14 @@ def test_bicgstab_helps_where_it_can_and_is_backed_up_where_not(mixes):
     assert "+bicgstab+" in result.method
     assert result.steps < 500 or not mixes
     oracle.assert_certified(result, oracle.values(*oracle.arrays_of(mdp), policy, 0.9999), 1e-10)
+
+
+def test_a_later_solver_that_needs_more_memory_takes_the_tile_in_parts(monkeypatch):
+    monkeypatch.setattr(planning, "_working_memory", lambda device: 2**24)
+    mdp = spread.sticky_dense(400, seed=0)
+    policies, gammas = jb.policies.dirichlet(mdp, 13), [0.3, 0.9, 0.9999]
+    job = Job(mdp.structure, hardware.CPU, Shape(13, 3, False), 2**24)
+    assert make_plan(job, "auto").parts[-1] < make_plan(job, "auto").tile
+    with jax.enable_x64(True):
+        result = jax.jit(lambda policies: jb.evaluate(mdp, policies, gammas))(policies)
+    oracle.assert_certified(result, oracle.values(*oracle.arrays_of(mdp), policies, gammas))

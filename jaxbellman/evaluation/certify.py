@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxbellman.model.tables import Tables
 from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, total_roundings
 from jaxbellman.operators import backup
 from jaxbellman.solvers.base import Goal, Solver
+from jaxbellman.solvers.choice import Plan
 from jaxbellman.solvers.flow import FlowSweeps
 from jaxbellman.solvers.shared import common_direction
 from jaxbellman.solvers.sweeps import Sweeps
@@ -54,22 +55,23 @@ class Estimate(NamedTuple):
 
 
 def solve(
-    system: System, solvers: tuple[Solver, ...], tolerance: Tolerance, start: Values | None
+    system: System, plan: Plan, tolerance: Tolerance, start: Values | None
 ) -> tuple[Estimate, Int[Array, "B G"]]:
     """The best estimate that the solvers reach, with its true bound, and each member's status."""
     estimate = zero = _from_zero(system)
-    first = solvers[0]
+    first, ladder = plan.solvers[0], list(zip(plan.solvers, plan.parts, strict=True))
     if start is not None:
         estimate = _warm(system, first, start, estimate)
     elif isinstance(first, FlowSweeps):
         estimate = _open_with_flow(system, first, tolerance, estimate)
     elif isinstance(first, Sweeps) and system.source.shape[2] == 1:
         estimate = _open_with_sweeps(system, first, tolerance, estimate)
-        solvers = solvers[1:] or solvers
-    for solver in solvers:
-        estimate = _refine(system, solver, tolerance, estimate, is_first=estimate is zero)
+        ladder = ladder[1:] or ladder
+    for solver, part in ladder:
+        refine = functools.partial(_refine, solver, tolerance, is_first=estimate is zero)
+        estimate = _in_parts(refine, part, system, estimate)
 
-    out_of_steps = estimate.steps > tolerance.max_steps - solvers[-1].stride
+    out_of_steps = estimate.steps > tolerance.max_steps - plan.solvers[-1].stride
     missed = jnp.where(
         out_of_steps & ~_is_at_floor(estimate.bound, tolerance),
         Status.STEP_LIMIT,
@@ -78,8 +80,40 @@ def solve(
     return estimate, jnp.where(tolerance.is_met(estimate.bound), Status.CONVERGED, missed)
 
 
+def _in_parts(
+    refine: Callable[..., Estimate], size: int, system: System, estimate: Estimate
+) -> Estimate:
+    """Refine `size` policies at a time."""
+    n_policies = len(system.gammas)
+    if size >= n_policies:
+        return refine(system, estimate)
+
+    def refine_part(index: Array, whole: Estimate) -> Estimate:
+        start = jnp.minimum(index * size, n_policies - size)
+
+        def cut(axis: int, tree: Any) -> Any:
+            return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, axis), tree)
+
+        def paste(axis: int, tree: Any, part: Any) -> Any:
+            put = functools.partial(
+                jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=axis
+            )
+            return jax.tree.map(put, tree, part)
+
+        by_policy = ("gammas", "source_size", "horizon", "wanted")
+        own = system._replace(
+            policy=cut(-1, system.policy),
+            source=cut(1, system.source),
+            **{name: cut(0, getattr(system, name)) for name in by_policy},
+        )
+        part = refine(own, Estimate(cut(1, whole.values), *cut(0, whole[1:])))
+        return Estimate(paste(1, whole.values, part.values), *paste(0, whole[1:], part[1:]))
+
+    return jax.lax.fori_loop(0, -(-n_policies // size), refine_part, estimate)
+
+
 def _refine(
-    system: System, solver: Solver, tolerance: Tolerance, estimate: Estimate, is_first: bool
+    solver: Solver, tolerance: Tolerance, system: System, estimate: Estimate, is_first: bool
 ) -> Estimate:
     """Correct the values by the solution for their residual, until that stops being of use."""
 

@@ -20,7 +20,7 @@ _SLAB_TIME = 4e6  # nanoseconds: long enough to hide the dispatch, short enough 
 # Past this, every call maps its working memory afresh, so tiles should share a call.
 _REUSED_BYTES, _SLAB_BYTES = 1 << 24, 3 << 26
 _WORTH_A_THREAD = 3e5
-_GPU_THREADS = 3  # so that copies to and from the device overlap its work
+_GPU_THREADS = 6  # so that copies to and from the device overlap its work
 
 
 class Slabs(NamedTuple):

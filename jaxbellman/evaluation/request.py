@@ -52,7 +52,8 @@ class Batch(NamedTuple):
             *self.gammas.shape,
             deterministic=self.policies.ndim == 2,
             stops=self.acts is not None,
-            shared_source=self.sources is None or self.sources.shape[1] == 1,
+            shared_source=self.starts is None
+            and (self.sources is None or self.sources.shape[1] == 1),
             transposed=options.transposed,
             repeats=options.repeats,
         )

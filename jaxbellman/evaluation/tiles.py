@@ -38,7 +38,7 @@ def solve_tiles(
     def solve_tile(tile: Batch) -> tuple[Values, Summary]:
         system, fault = read_system(model, tile, plan.transposed)
         start = None if tile.starts is None else as_values(tile.starts)
-        (values, bound, steps), status = certify.solve(system, plan.solvers, limits, start)
+        (values, bound, steps), status = certify.solve(system, plan, limits, start)
         chex.assert_shape(values, (model.n_states, *fault.shape))
         returns = jnp.tensordot(model.initial, values, 1)
         summary = [

@@ -29,6 +29,7 @@ class Plan:
     solvers: tuple[Solver, ...]
     transposed: bool = static()
     tile: int = static()  # policies at once
+    parts: tuple[int, ...] = static()  # and for each solver, how many of those at once
     tile_time: float = static()  # a rough figure, in nanoseconds
     tile_bytes: int = static()
 
@@ -44,15 +45,16 @@ def make_plan(job: Job, method: str) -> Plan:
         ladder = [_expected(candidates.sweeps(job))]
     else:
         ladder = [_insist(job, method)]
-    floats = max(rung.floats for rung in ladder)
-    tile = min(
-        job.tile(ladder[0].floats, max(rung.least_tile for rung in ladder)),
-        job.tile(floats, job.n_policies),
-    )
+    least = max(rung.least_tile for rung in ladder)
+    floats, tile = ladder[0].floats, job.tile(ladder[0].floats, least)
+    # A later solver that needs more memory takes the tile in parts, rather than shrink it.
+    tiles = tuple(min(tile, job.tile(rung.floats, tile)) for rung in ladder)
+    floats = max(rung.floats * part / tile for rung, part in zip(ladder, tiles, strict=True))
     return Plan(
         solvers=tuple(rung.build() for rung in ladder),
         transposed=job.shape.transposed,
         tile=tile,
+        parts=tiles,
         tile_time=float(
             power_of_two_below(tile * (ladder[0].time + 3 * job.n_values * job.hardware.index))
         ),

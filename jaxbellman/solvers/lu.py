@@ -33,10 +33,13 @@ class DenseLU(Factoriser):
     def with_inverse(
         self, chain: ExplicitChain, gammas: Array, use: Callable[[Inverse], Result]
     ) -> Result:
-        factors = jax.vmap(jax.vmap(_factorise, (None, 0)))(chain.matrices(), gammas)
+        matrices = chain.matrices()
+        factors = jax.vmap(jax.vmap(_factorise, (None, 0)))(matrices, gammas)
+        ends = (matrices.sum(axis=-1) == 0).T[..., None]
 
         def inverse(source: Values) -> Values:
             solved = jax.vmap(jax.vmap(_substitute))(*factors, jnp.moveaxis(source, 0, -1))
-            return jnp.moveaxis(solved, -1, 0)
+            # A row swap can leave rounding where the answer is exact, as at a terminal state.
+            return jnp.where(ends, source, jnp.moveaxis(solved, -1, 0))
 
         return use(inverse)
