@@ -1,7 +1,7 @@
 #!/bin/bash
 # One sweep on several nodes, with one process for all the GPUs of each:
 #
-#     sbatch --nodes=4 scripts/sweep.slurm configs/gpu_lake.toml --out /shared/lake
+#     sbatch --nodes=4 scripts/sweep.slurm configs/gpu_lake.toml --out /scratch/lake
 #
 # Submit it from an environment that has jaxbellman with its cuda extra. Every node must see the
 # config and the results folder. Submitting it again resumes, on any number of nodes.

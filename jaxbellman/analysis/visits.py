@@ -16,7 +16,7 @@ from jaxbellman.evaluation.result import Evaluation
 from jaxbellman.model import arguments
 from jaxbellman.model.mdp import MDP
 from jaxbellman.numerics import float64
-from jaxbellman.numerics.arrays import AnyArray, has_tracer, namespace
+from jaxbellman.numerics.arrays import AnyArray, has_tracer
 
 
 def occupancy(mdp: MDP, policy: Any, gamma: Any, **options: Unpack[Keywords]) -> Evaluation:
@@ -28,17 +28,15 @@ def occupancy(mdp: MDP, policy: Any, gamma: Any, **options: Unpack[Keywords]) ->
 
 
 def _occupancy(context: Context, batch: Batch) -> Members:
-    model = context.model if has_tracer(context) else jax.tree.map(np.asarray, context.model)
-    xp = namespace(model.initial)
-    sources = xp.broadcast_to(model.initial, (len(batch.gammas), 1, model.n_states))
+    model, xp = context.model, jnp if has_tracer(context) else np
+    sources = xp.broadcast_to(xp.asarray(model.initial), (len(batch.gammas), 1, model.n_states))
     members = episodes.solve(context, batch._replace(sources=sources))
-    visits = members.values * model.live if context.structure.terminal.any() else members.values
-    rewards = tiles.policy_rewards(context.model, batch.policies)
-    paying = (
-        namespace(visits, rewards).where(rewards[:, None] == 0, 0, visits)
-        if context.options.near_one
-        else visits
-    )
+    terminal = context.structure.terminal
+    visits = members.values * ~terminal if terminal.any() else members.values
+    rewards = tiles.policy_rewards(model, batch.policies)
+    paying = visits
+    if context.options.near_one:  # endless visits to a state that pays nothing add nothing
+        paying = jnp.where(rewards[:, None] == 0, 0, visits)
     return members._replace(values=visits, returns=(paying @ rewards[..., None])[..., 0])
 
 

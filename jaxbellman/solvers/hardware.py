@@ -1,4 +1,7 @@
-"""Measured speeds of each kind of device, from which solvers and tile sizes are chosen."""
+"""Rough speeds of each kind of device, from which solvers and tile sizes are chosen.
+
+Only their ratios matter. `scripts/benchmark_auto.py` shows how well they choose on a machine.
+"""
 
 import dataclasses
 from typing import Any

@@ -39,7 +39,7 @@ def table(results: dict[str, Any]) -> str:
             f"{row['floor']:g}x",
             f"{row['first_call']:.2f}",
             f"{row['peak_bytes'] / 1e9:.1f}",
-            f"{least / row['seconds']:.0%}",
+            f"{least / row['seconds']:.1%}",
         ]
 
     header = [
