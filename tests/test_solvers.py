@@ -150,3 +150,14 @@ def test_a_later_solver_that_needs_more_memory_takes_the_tile_in_parts(monkeypat
     with jax.enable_x64(True):
         result = jax.jit(lambda policies: jb.evaluate(mdp, policies, gammas))(policies)
     oracle.assert_certified(result, oracle.values(*oracle.arrays_of(mdp), policies, gammas))
+
+
+def test_dense_solves_from_several_threads_do_not_deadlock(float64):
+    """Only a batched LAPACK call can, so there must be none."""
+    mdp = MODELS["dense"]()
+    policies = jb.policies.dirichlet(mdp, 4)
+    traced = jax.jit(lambda p: jb.evaluate(mdp, p, [0.5, 0.9], method="lu")).trace(policies)
+    lowered = traced.lower(lowering_platforms=("cpu",)).as_text()
+    calls = [line for line in lowered.splitlines() if "@lapack_" in line]
+    assert calls
+    assert all('num_batch_dims = "0"' in line for line in calls)

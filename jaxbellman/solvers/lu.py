@@ -1,7 +1,7 @@
 """The closed form v = (I - gamma P)^-1 r, by dense LU factorisation."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,27 @@ def _substitute(factors: Array, permutation: Array, source: Float[Array, "S"]) -
     return jnp.zeros_like(source).at[permutation].set(permuted, unique_indices=True)
 
 
+def _over_members(function: Callable[..., Any], *arrays: Array) -> Any:
+    """Map over the leading axes [B, G]. The first array may have only one for all gammas."""
+    n_policies, n_gammas = arrays[-1].shape[:2]
+
+    def together(*arrays: Array) -> Any:
+        shared = (jnp.broadcast_to(x, (n_policies, n_gammas, *x.shape[2:])) for x in arrays)
+        return jax.vmap(jax.vmap(function))(*shared)
+
+    def one_by_one(*arrays: Array) -> Any:
+        def for_member(index: Array) -> Any:
+            return function(*(x[index // n_gammas, index % x.shape[1]] for x in arrays))
+
+        results = jax.lax.map(for_member, jnp.arange(n_policies * n_gammas))
+        return jax.tree.map(lambda x: x.reshape(n_policies, n_gammas, *x.shape[1:]), results)
+
+    if n_policies * n_gammas == 1:
+        return together(*arrays)
+    # A batched LAPACK call waits for XLA's thread pool from inside it, so several can deadlock.
+    return jax.lax.platform_dependent(*arrays, cpu=one_by_one, default=together)
+
+
 @pytree
 class DenseLU(Factoriser):
     name: ClassVar[str] = "lu"
@@ -34,11 +55,11 @@ class DenseLU(Factoriser):
         self, chain: ExplicitChain, gammas: Array, use: Callable[[Inverse], Result]
     ) -> Result:
         matrices = chain.matrices()
-        factors = jax.vmap(jax.vmap(_factorise, (None, 0)))(matrices, gammas)
+        factors = _over_members(_factorise, matrices[:, None], gammas)
         ends = (matrices.sum(axis=-1) == 0).T[..., None]
 
         def inverse(source: Values) -> Values:
-            solved = jax.vmap(jax.vmap(_substitute))(*factors, jnp.moveaxis(source, 0, -1))
+            solved = _over_members(_substitute, *factors, jnp.moveaxis(source, 0, -1))
             # A row swap can leave rounding where the answer is exact, as at a terminal state.
             return jnp.where(ends, source, jnp.moveaxis(solved, -1, 0))
 
