@@ -227,9 +227,8 @@ def _package(members: Members, shape: tuple[int, ...], gamma: AnyArray, method: 
         result = _reshape(members, shape, gamma, method)
         # For one policy, a compiled identity saves half of the whole call's time.
         return _identity(result) if len(shape) == gamma.ndim else jax.device_put(result)
-    return _reshape(
-        Members(*(np.require(part, requirements="W") for part in members)), shape, gamma, method
-    )
+    on_host = (part if isinstance(part, np.ndarray) else np.array(part) for part in members)
+    return _reshape(Members(*on_host), shape, gamma, method)
 
 
 def explain(members: Members, shape: tuple[int, ...], gamma: np.ndarray, max_steps: int) -> str:
