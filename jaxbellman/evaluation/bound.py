@@ -1,16 +1,14 @@
 """The error bound. docs/error-bound.md derives every line of it."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, largest_magnitude
+from jaxbellman.numerics.arrays import UNIT_ROUNDOFF
+from jaxbellman.solvers.base import Norm, PerMember
 from jaxbellman.solvers.sweeps import Series
-
-PerMember = Float[Array, "B G"]
 
 SLACK = 1 + 2.0**-16  # covers second-order terms and the rounding of the bound itself
 _UNDERFLOW = float(np.finfo(np.float64).tiny) / UNIT_ROUNDOFF  # XLA flushes what is smaller to 0
@@ -30,7 +28,7 @@ def from_residual(
     horizon: Array,
     *,
     roundings: int,
-    norm: Callable[[Array], Array],
+    norm: Norm,
 ) -> Bound:
     """|v - v_pi| <= horizon * |r + gamma P v - v|, for one policy and one gamma."""
     size = norm(values)
@@ -38,12 +36,14 @@ def from_residual(
     return _bound(horizon * norm(residual) + floor, floor, size, source_size)
 
 
-def from_series(series: Series, source_size: Array, horizon: Array, roundings: int) -> Bound:
+def from_series(
+    series: Series, source_size: Array, horizon: Array, *, roundings: int, norm: Norm
+) -> Bound:
     """The tail of the series, plus what rounding did to each term and to their sum."""
-    size = largest_magnitude(series.values)
+    size = norm(series.values)
     floor = horizon * _rounding(_INPUT_ROUNDINGS, source_size + size)
     terms = horizon * _rounding(roundings, source_size + series.mass)
-    summing = _rounding(2.0 * series.steps + 4, series.mass + jnp.abs(series.tail))
+    summing = _rounding(2.0 * series.steps + 6, series.mass + jnp.abs(series.tail))
     return _bound(series.truncation + terms + summing + floor, floor, size, source_size)
 
 

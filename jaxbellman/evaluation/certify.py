@@ -9,17 +9,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxbellman.evaluation import bound
-from jaxbellman.evaluation.bound import Bound, PerMember
+from jaxbellman.evaluation.bound import Bound
 from jaxbellman.evaluation.result import Status
 from jaxbellman.model.chains import Chain, Values
 from jaxbellman.model.policy import Policy
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, total_roundings
 from jaxbellman.operators import backup
-from jaxbellman.solvers.base import Goal, Solver
+from jaxbellman.solvers.base import Goal, Norm, PerMember, Solver
 from jaxbellman.solvers.choice import Plan
-from jaxbellman.solvers.flow import FlowSweeps
-from jaxbellman.solvers.shared import common_direction
 from jaxbellman.solvers.sweeps import Sweeps
 
 
@@ -45,7 +43,7 @@ class System(NamedTuple):
     source_size: PerMember  # for r_pi, the largest expected absolute reward
     horizon: PerMember  # bounds the expected discounted length of an episode
     wanted: Bool[Array, "B G"]
-    norm: Callable[[Array], Array]
+    norm: Norm
 
 
 class Estimate(NamedTuple):
@@ -62,11 +60,11 @@ def solve(
     first, ladder = plan.solvers[0], list(zip(plan.solvers, plan.parts, strict=True))
     if start is not None:
         estimate = _warm(system, first, start, estimate)
-    elif isinstance(first, FlowSweeps):
-        estimate = _open_with_flow(system, first, tolerance, estimate)
     elif isinstance(first, Sweeps) and system.source.shape[2] == 1:
         estimate = _open_with_sweeps(system, first, tolerance, estimate)
         ladder = ladder[1:] or ladder
+    elif isinstance(first, Sweeps) and plan.transposed:
+        estimate = _open_with_sweeps(system, first, tolerance, estimate)
     for solver, part in ladder:
         refine = functools.partial(_refine, solver, tolerance, is_first=estimate is zero)
         estimate = _in_parts(refine, part, system, estimate)
@@ -219,23 +217,10 @@ def _open_with_sweeps(
     """From zero, all gammas share each sweep, and checking each would cost as much again."""
     chain = sweeps.form.build(system.model, system.policy)
     goal = _goal(system, tolerance, zero, system.wanted, jnp.array(0))
-    series = sweeps.sum_series(chain, system.gammas, system.source, goal)
+    add_up = sweeps.sum_series if system.source.shape[2] == 1 else sweeps.sum_multiples
+    series = add_up(chain, system.gammas, system.source, goal)
     roundings = input_roundings(system.model) + chain.roundings()
-    proven = bound.from_series(series, system.source_size, system.horizon, roundings)
+    proven = bound.from_series(
+        series, system.source_size, system.horizon, roundings=roundings, norm=system.norm
+    )
     return Estimate(series.values, proven, series.steps)
-
-
-def _open_with_flow(
-    system: System, sweeps: FlowSweeps, tolerance: Tolerance, zero: Estimate
-) -> Estimate:
-    """Gammas share the sweeps if their sources are multiples of one, as cotangents tend to be."""
-    chain = sweeps.form.build(system.model, system.policy)
-    source = jnp.broadcast_to(system.source, zero.values.shape)
-    leader = jnp.argmax(system.source_size, axis=1, keepdims=True)
-    direction, multiples, parallel = common_direction(source, leader)
-    served = system.wanted & parallel & (multiples != 0)
-    goal = _goal(system, tolerance, zero, served, jnp.array(0))
-    goal = goal._replace(absolute=goal.absolute / jnp.abs(multiples))
-    values, steps, _ = sweeps.solve(chain, system.gammas, direction[..., None], goal)
-    values *= jnp.where(served, multiples, 0)
-    return Estimate(values, _measure(system, chain, values), steps)

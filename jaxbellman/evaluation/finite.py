@@ -37,7 +37,7 @@ def _solve(context: Context, batch: Batch, *, horizon: int) -> Members:
         roundings = certify.input_roundings(model) + chain.roundings()
         series = Series(constant(values), steps, zeros, mass, zeros)
         error, _, scale = constant(
-            bound.from_series(series, system.source_size, system.horizon, roundings)
+            bound.from_series(series, system.source_size, system.horizon, roundings=roundings, norm=system.norm)
         )
         met = (error <= atol + rtol * scale) & jnp.isfinite(error)
         status = jnp.where(fault, fault, jnp.where(met, Status.CONVERGED, Status.PRECISION_LIMIT))

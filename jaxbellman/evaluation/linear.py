@@ -84,15 +84,31 @@ def backup_batch(
 ) -> Float[Array, "B G S"]:
     """source + gamma P_pi values, tile by tile."""
     model, transposed = context.model, context.options.transposed
-    form = context.structure.flow_form() if transposed else context.structure.mixed_form()
+    size, by_gamma = planning.for_backups(context, batch)
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def for_tile(tile: Batch) -> Values:
+    def for_tile(tile: Batch, values: Float[Array, "G S B"]) -> Float[Array, "G S B"]:
         system, _ = tiles.read_system(model, tile, transposed)
-        values = tiles.as_values(tile.starts)  # pyright: ignore[reportArgumentType]
-        return backup(system.source, system.gammas, form.build(model, system.policy).expect(values))
+        probabilities = system.policy.probabilities[..., None]
 
-    tiled = tiles.to_tiles(
-        batch._replace(starts=values), planning.tile_for_products(context, batch)
-    )
-    return tiles.from_tiles(tiles.map_tiles(for_tile, tiled), len(values))
+        def expect(values: Values) -> Values:
+            if transposed:
+                return context.structure.flow_form().build(model, system.policy).expect(values)
+            # Fused with the average, as the solvers have it, this would be slow in reverse mode.
+            by_action = jax.lax.optimization_barrier(model.storage.expect(values))
+            return (probabilities * by_action).sum(axis=1)
+
+        if not by_gamma:
+            expected = expect(tiles.as_values(values))
+            return backup(system.source, system.gammas, expected).transpose(2, 0, 1)
+
+        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+        def discount(member: tuple[Array, Array]) -> Array:
+            gammas, values = member
+            return gammas * expect(values[..., None])[..., 0]
+
+        return system.source.transpose(2, 0, 1) + jax.lax.map(discount, (system.gammas.T, values))
+
+    tiled = tiles.to_tiles((batch._replace(starts=None), values), size)
+    backed_up = tiles.map_tiles(lambda tile: for_tile(*tile), tiled)
+    return jnp.moveaxis(backed_up, -1, 1).reshape(-1, *values.shape[1:])[: len(values)]

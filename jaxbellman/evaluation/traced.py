@@ -14,7 +14,10 @@ from jaxbellman.solvers.sweeps import Sweeps
 @jax.custom_batching.custom_vmap
 def solve_traced(context: Context, batch: Batch) -> Members:
     # The barrier keeps XLA from spending minutes on folding a large model into constants.
-    model, plan = jax.lax.optimization_barrier((context.model, planning.for_tiles(context, batch)))
+    # Leaf by leaf, it still lets XLA merge the solve that `scoped` repeats in a derivative.
+    model, plan = jax.tree.map(
+        jax.lax.optimization_barrier, (context.model, planning.for_tiles(context, batch))
+    )
     values, summary = solve_batch(model, plan, context.tolerance, batch)
     return Members(values, *jnp.moveaxis(summary, -1, 0))
 

@@ -62,6 +62,16 @@ def take_or_zero(array: AnyArray, rows: AnyArray) -> AnyArray:
     return xp.where(align(rows >= 0, taken), taken, 0)
 
 
+def add_at(array: AnyArray, rows: AnyArray, terms: AnyArray) -> AnyArray:
+    """`array` with `terms` added to the given rows, which are in range, ascending and distinct."""
+    if namespace(array, rows, terms) is np:
+        array = array.copy()
+        array[rows] += terms
+        return array
+    chosen = jnp.asarray(array).at[rows]
+    return chosen.add(terms, unique_indices=True, indices_are_sorted=True, **IN_BOUNDS)
+
+
 def align(array: AnyArray, like: AnyArray) -> AnyArray:
     """Append axes so that `array` broadcasts over the trailing batch axes of `like`."""
     return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))

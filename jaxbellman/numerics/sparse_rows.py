@@ -7,15 +7,33 @@ sum is long enough to gather much rounding error.
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
-from jaxbellman.numerics.arrays import AnyArray, align, namespace, pytree, take, take_or_zero, total
+from jaxbellman.numerics.arrays import (
+    AnyArray,
+    add_at,
+    align,
+    namespace,
+    pytree,
+    take,
+    take_or_zero,
+    total,
+)
 
 _WIDEST_ROW = 32
-_PIECE_WIDTH = 16
+_PIECE_WIDTHS = (16, 8, 4)
+
+
+class Spill(NamedTuple):
+    """Its two matrices are both `SparseRows` or both `Pattern`."""
+
+    rows: Int[AnyArray, "L"]  # the long ones
+    pieces: Any
+    add_pieces: Any  # long rows by pieces
 
 
 class _Padded:
@@ -28,12 +46,16 @@ class _Padded:
 
     @property
     def n_slots(self) -> int:
-        return self.columns.size + sum(part.n_slots for part in self.spill or ())
+        return self.columns.size + sum(part.n_slots for part in self._spilled)
 
     @property
     def roundings(self) -> int:
         """The most roundings that any one term meets in a product."""
-        return max(self.width, sum(part.roundings for part in self.spill or ())) + 1
+        return max(self.width, sum(part.roundings for part in self._spilled)) + 1
+
+    @property
+    def _spilled(self) -> tuple[_Padded, ...]:
+        return self.spill[1:] if self.spill else ()
 
 
 @pytree
@@ -42,7 +64,7 @@ class SparseRows(_Padded):
 
     columns: Int[AnyArray, "R W"]
     weights: AnyArray  # [R, W, ...]; 0 in the padding
-    spill: tuple[SparseRows, SparseRows] | None = None  # the pieces, and the matrix that adds them
+    spill: Spill | None = None
 
     def __matmul__(self, operand: AnyArray) -> AnyArray:
         # Slot by slot, XLA makes one pass with no temporary; a gather and a sum is 5x slower.
@@ -53,15 +75,15 @@ class SparseRows(_Padded):
         product = sum(terms, next(terms))
         if self.spill is None:
             return product
-        pieces, add_pieces = self.spill
-        return product + add_pieces @ (pieces @ operand)
+        rows, pieces, add_pieces = self.spill
+        return add_at(product, rows, add_pieces @ (pieces @ operand))
 
     def row_sums(self) -> AnyArray:
         sums = total(self.weights, axis=1)
         if self.spill is None:
             return sums
-        pieces, add_pieces = self.spill
-        return sums + add_pieces @ pieces.row_sums()
+        rows, pieces, add_pieces = self.spill
+        return add_at(sums, rows, add_pieces @ pieces.row_sums())
 
 
 @pytree
@@ -70,12 +92,12 @@ class Pattern(_Padded):
 
     columns: Int[AnyArray, "R W"]
     entries: Int[AnyArray, "R W"] | None  # -1 in the padding; None if they fill the rows in order
-    spill: tuple[Pattern, Pattern] | None = None
+    spill: Spill | None = None
 
     @staticmethod
     def of(lengths: np.ndarray, columns: np.ndarray, entries: np.ndarray | None = None) -> Pattern:
         """Lay out entries that are listed row by row, with `lengths[i]` of them in row i."""
-        width = _cheapest_width(lengths)
+        width, piece_width = _cheapest_widths(lengths)
         if entries is None:
             if (lengths == width).all():
                 return Pattern(columns.astype(np.int32, copy=False).reshape(-1, width), None)
@@ -84,14 +106,15 @@ class Pattern(_Padded):
         head = _padded(starts, lengths, width, columns, entries)
         if lengths.max(initial=0) <= width:
             return head
-        n_pieces = _pieces_needed(lengths, width)
-        owner = np.repeat(np.arange(len(lengths)), n_pieces)
-        offset = width + _PIECE_WIDTH * positions_within(n_pieces)
+        long = np.flatnonzero(lengths > width).astype(np.int32)
+        n_pieces = _pieces_needed(lengths[long], width, piece_width)
+        owner = np.repeat(long, n_pieces)
+        offset = width + piece_width * positions_within(n_pieces)
         pieces = _padded(
-            starts[owner] + offset, lengths[owner] - offset, _PIECE_WIDTH, columns, entries
+            starts[owner] + offset, lengths[owner] - offset, piece_width, columns, entries
         )
         add_pieces = Pattern.of(n_pieces, np.arange(len(owner), dtype=np.int32))
-        return Pattern(head.columns, head.entries, (pieces, add_pieces))
+        return Pattern(head.columns, head.entries, Spill(long, pieces, add_pieces))
 
     def fill(self, values: AnyArray) -> SparseRows:
         """The matrix whose entry e is `values[e]`."""
@@ -100,9 +123,10 @@ class Pattern(_Padded):
         weights = take_or_zero(values, self.entries)
         if self.spill is None:
             return SparseRows(self.columns, weights)
-        pieces, add_pieces = self.spill
+        rows, pieces, add_pieces = self.spill
         ones = namespace(weights).ones(len(pieces.columns))
-        return SparseRows(self.columns, weights, (pieces.fill(values), add_pieces.fill(ones)))
+        spill = Spill(rows, pieces.fill(values), add_pieces.fill(ones))
+        return SparseRows(self.columns, weights, spill)
 
 
 def positions_within(lengths: np.ndarray) -> np.ndarray:
@@ -110,21 +134,24 @@ def positions_within(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-def _pieces_needed(lengths: np.ndarray, width: int) -> np.ndarray:
-    return -(-np.maximum(lengths - width, 0) // _PIECE_WIDTH)
+def _pieces_needed(lengths: np.ndarray, width: int, piece_width: int) -> np.ndarray:
+    return -(-np.maximum(lengths - width, 0) // piece_width)
 
 
-def _cheapest_width(lengths: np.ndarray) -> int:
+def _cheapest_widths(lengths: np.ndarray) -> tuple[int, int]:
+    """Of rows and of pieces."""
     rows_of_length = np.bincount(lengths, minlength=2)
     (occurring,) = np.nonzero(rows_of_length)
 
-    def slots(width: int) -> int:
-        n_pieces = rows_of_length[occurring] @ _pieces_needed(occurring, width)
+    def slots(widths: tuple[int, int]) -> int:
+        width, piece_width = widths
+        n_pieces = rows_of_length[occurring] @ _pieces_needed(occurring, width, piece_width)
         # A spill also costs kernels of its own, which only a large saving repays.
-        spill = _PIECE_WIDTH * n_pieces + 2 * len(lengths) + 1000 if n_pieces else 0
+        spill = (2 * piece_width + 6) * n_pieces + len(lengths) + 1000 if n_pieces else 0
         return int(width * len(lengths) + spill)
 
-    return min(range(1, min(len(rows_of_length) - 1, _WIDEST_ROW) + 1), key=slots)
+    widest = min(len(rows_of_length) - 1, _WIDEST_ROW)
+    return min(itertools.product(range(1, widest + 1), _PIECE_WIDTHS), key=slots)
 
 
 def _padded(

@@ -4,9 +4,13 @@ import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxbellman.model.chains import ChainForm, Values
+
+PerMember = Float[Array, "B G"]
+Norm = Callable[[Array], Array]  # over states: the maximum, or the sum for a transposed chain
 
 
 class Goal(NamedTuple):
@@ -17,7 +21,7 @@ class Goal(NamedTuple):
     horizon: Float[Array, "B G"]  # the error is at most the residual times this
     steps_left: Int[Array, "B G"]  # 0 for a member that needs nothing
     round: Int[Array, ""]  # how often this solver has been asked before
-    norm: Callable[[Array], Array]  # over states: the maximum, or the sum for a transposed chain
+    norm: Norm
 
 
 class Proposal(NamedTuple):
@@ -42,3 +46,29 @@ class Solver(abc.ABC):
     def stride(self) -> int:
         """The fewest steps that it can take."""
         return 1
+
+
+class Direction(NamedTuple):
+    """Each gamma's source as a multiple of one vector for each policy, and what that leaves."""
+
+    vector: Float[Array, "S B"]  # of norm 1
+    multiples: PerMember
+    rest: PerMember  # a norm
+    is_leader: Bool[Array, "B G"]
+
+    @property
+    def fits(self) -> Bool[Array, "B G"]:
+        return self.rest <= 1e-3 * jnp.abs(self.multiples)
+
+
+def common_direction(source: Values, wanted: Array, norm: Norm) -> Direction:
+    """That of the largest source, in which rounding has the least part."""
+    sizes = norm(source)
+    leader = jnp.argmax(jnp.where(wanted, sizes, -1), axis=1, keepdims=True)
+    size = jnp.take_along_axis(sizes, leader, axis=1)
+    vector = jnp.take_along_axis(source, leader[None], axis=2) / jnp.where(size > 0, size, 1)
+    peak = jnp.abs(vector).argmax(axis=0, keepdims=True)
+    at_peak = jnp.take_along_axis(vector, peak, 0)[0]
+    multiples = jnp.take_along_axis(source, peak, 0)[0] / jnp.where(at_peak != 0, at_peak, 1)
+    rest = norm(source - multiples * vector)
+    return Direction(vector[..., 0], multiples, rest, jnp.arange(sizes.shape[1]) == leader)

@@ -8,66 +8,78 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxbellman.model.chains import Chain, Values
 from jaxbellman.numerics.arrays import pytree
-from jaxbellman.solvers.base import Goal, Proposal
-from jaxbellman.solvers.sweeps import Sweeps, add_terms
+from jaxbellman.solvers.base import Goal, PerMember
+from jaxbellman.solvers.sweeps import Series, Sweeps, add_terms
 
 
 class _State(NamedTuple):
-    values: Values
+    series: Series
     term: Values
-    power: Float[Array, "B G"]  # the weight of the next term
-    size: Float[Array, "B G"]  # the weighted mass so far
+    term_size: Float[Array, "B #G"]  # no later term is larger
+    power: PerMember  # the weight of the next term
+    net_mass: PerMember  # the norm of the sum is at least this
     errors: Float[Array, "2 B G"]  # if the mass has settled, and if it has drained
-    steps: Int[Array, "B G"]
     running: Bool[Array, "B G"]
     abandoned: Bool[Array, ""]
 
 
 @pytree
 class FlowSweeps(Sweeps):
-    def solve(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Proposal:
-        return self.suited_to(source)._sum_flow(chain, gammas, source, goal)
-
-    def _sum_flow(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Proposal:
+    def sum_series(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Series:
         powers = self.powers(gammas)
 
         def add_block(state: _State) -> _State:
             terms = self.next_terms(chain, state.term)
             weights = jnp.where(state.running, state.power, 0) * powers[:-1]
-            power, steps = state.power * powers[-1], state.steps + self.block * state.running
-            drained = power * goal.norm(terms[-1])
+            power = state.power * powers[-1]
+            steps = state.series.steps + self.block * state.running
+            size, net = goal.norm(terms[-1]), jnp.abs(terms[-1].sum(axis=0))
+            drained = power * size
             settled = power / (1 - gammas) * goal.norm(terms[-1] - terms[-2])
             tail = jnp.where(settled < drained, power / (1 - gammas), 0)
             errors = goal.horizon * jnp.stack([settled, drained])
-            error = jnp.nanmin(errors, axis=0)
-            mass = jnp.abs(terms[-1].sum(axis=0))
-            size = state.size + weights.sum(axis=0) * mass
-            allowed = jnp.maximum(goal.absolute, goal.relative * (size + tail * mass))
+            error = goal.horizon * jnp.where(settled < drained, settled, drained)
+            net_mass = state.net_mass + weights.sum(axis=0) * net
+            allowed = jnp.maximum(goal.absolute, goal.relative * (net_mass + tail * net))
             # Rounding keeps a settled term from ever being quite still.
             still = settled <= 2.0**-50 / (1 - gammas) * drained
             running = state.running & (error > allowed) & ~(still & (gammas < 1))
             running &= steps <= goal.steps_left - self.block
-            weights = weights.at[-1].add(jnp.where(state.running & ~running, tail, 0))
+            stops = state.running & ~running
+            weights = weights.at[-1].add(jnp.where(stops, tail, 0))
+            series = state.series._replace(
+                values=add_terms(state.series.values, weights, terms),
+                steps=steps,
+                truncation=jnp.where(stops, error, state.series.truncation),
+                mass=state.series.mass + weights.sum(axis=0) * state.term_size,
+            )
             slow = self.is_too_slow(state.errors, errors, allowed, steps) | jnp.isnan(errors)
             abandoned = (running & slow.all(axis=0)).any()
-            values = add_terms(state.values, weights, terms)
-            return _State(values, terms[-1], power, size, errors, steps, running, abandoned)
+            return _State(series, terms[-1], size, power, net_mass, errors, running, abandoned)
 
-        start = _State(
+        zeros, size = jnp.zeros_like(gammas), goal.norm(source)
+        first_term = Series(
             values=jnp.broadcast_to(source, (len(source), *gammas.shape)),
-            term=source,
-            power=gammas,
-            size=jnp.broadcast_to(jnp.abs(source.sum(axis=0)), gammas.shape),
-            errors=jnp.full((2, *gammas.shape), jnp.inf),
             steps=jnp.zeros_like(goal.steps_left),
+            truncation=zeros + jnp.inf,
+            mass=zeros + size,
+            tail=zeros,  # it is part of the mass
+        )
+        start = _State(
+            series=first_term,
+            term=source,
+            term_size=size,
+            power=gammas,
+            net_mass=zeros + jnp.abs(source.sum(axis=0)),
+            errors=jnp.full((2, *gammas.shape), jnp.inf),
             running=goal.steps_left >= self.block,
             abandoned=jnp.array(False),
         )
-        end = jax.lax.while_loop(
+        series = jax.lax.while_loop(
             lambda state: state.running.any() & ~state.abandoned, add_block, start
-        )
-        return Proposal(jnp.where(end.running, 0, end.values), end.steps)
+        ).series
+        return series._replace(values=jnp.where(series.truncation < jnp.inf, series.values, 0))

@@ -6,6 +6,7 @@ Each vector is made orthogonal to the last two only, which costs few extra steps
 tridiagonal system. Members outside that range of gammas, or with another source, wait a round.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,17 +14,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxbellman.model.chains import Values
-from jaxbellman.numerics.arrays import largest_magnitude, pytree
-from jaxbellman.solvers.base import Goal, Proposal
+from jaxbellman.numerics.arrays import pytree
+from jaxbellman.solvers.base import Goal, PerMember, Proposal, common_direction
 from jaxbellman.solvers.direct import Factoriser, Factorising, Inverse
 from jaxbellman.solvers.sweeps import add_terms
 
 BASIS_LENGTH = 56
 _COMBINED_AT_ONCE = 8
-_WIDEST_GROUP = 300  # the ratio of the largest 1 - g to the smallest
-_SHARED_ROUNDS = 12  # after these, each gamma gets a factorisation of its own
-
-PerMember = Float[Array, "B G"]
+_LEAST_GAP = 1e-12
+_WIDEST_GROUP = 150  # the ratio of the largest 1 - g to the smallest
+_SHARED_ROUNDS = 24  # after these, each gamma gets a factorisation of its own
 
 
 class _Basis(NamedTuple):
@@ -47,37 +47,31 @@ class Shared(Factorising):
 
     def solve(self, chain: Any, gammas: Array, source: Values, goal: Goal) -> Proposal:
         wanted = goal.steps_left > 0
-        leader = jnp.argmax(jnp.where(wanted, gammas, -1), axis=1, keepdims=True)
-        direction, multiples, parallel = common_direction(source, leader)
-        highest = jnp.take_along_axis(gammas, leader, axis=1)
-        gap = jnp.maximum(1 - highest, 1e-12)
-        near = (1 - gammas <= _WIDEST_GROUP * gap) & (goal.round < _SHARED_ROUNDS)
-        group = wanted & ((near & parallel) | (jnp.arange(gammas.shape[1]) == leader))
+        direction = common_direction(source, wanted, goal.norm)
+        alike = wanted & direction.fits & (goal.round < _SHARED_ROUNDS)
+        group = _highest_group(gammas, alike | direction.is_leader) & wanted
+        highest = jnp.where(group, gammas, 0).max(axis=1, keepdims=True)
+        gap = jnp.maximum(1 - highest, _LEAST_GAP)
         lowest = jnp.where(group, gammas, 1).min(axis=1, keepdims=True)
         alone = lowest >= highest
         centre = jnp.where(alone, highest, jnp.maximum(1 - jnp.sqrt(gap * (1 - lowest)), 0.1))
         ratios = jnp.where(alone, 1, gammas / centre)
-        multiples = jnp.where(group, multiples, 0)
+        multiples = jnp.where(group, direction.multiples, 0)
 
         def solve_group(inverse: Inverse) -> Values:
-            return _combine(_grow(inverse, direction, multiples, ratios, goal), ratios, multiples)
+            basis = _grow(inverse, direction.vector, multiples, ratios, goal)
+            return _combine(basis, ratios, multiples)
 
         values = self.factoriser.with_inverse(chain, centre, solve_group)
         return Proposal(values, group.astype(jnp.int32), provisional=~(group & alone))
 
 
-def common_direction(source: Values, leader: Array) -> tuple[Array, PerMember, Array]:
-    """Each policy's leading source [S, B], scaled to 1; each gamma's multiple of it; and whether
-    that multiple is nearly all of the gamma's source."""
-    leading = jnp.take_along_axis(source, leader[None], axis=2)[..., 0]
-    size = largest_magnitude(leading)
-    direction = leading / jnp.where(size > 0, size, 1)
-    peak = jnp.abs(direction).argmax(axis=0)[None, :, None]
-    multiples = (
-        jnp.take_along_axis(source, peak, 0) * jnp.take_along_axis(direction[..., None], peak, 0)
-    )[0]
-    rest = largest_magnitude(source - multiples * direction[..., None])
-    return direction, multiples, rest <= 1e-3 * jnp.abs(multiples)
+def _highest_group(gammas: PerMember, among: Array) -> Bool[Array, "B G"]:
+    """The first of the fewest groups, equally wide in log(1 - gamma), that cover these gammas."""
+    levels = jnp.log(jnp.maximum(1 - gammas, _LEAST_GAP))
+    levels -= jnp.where(among, levels, 0).min(axis=1, keepdims=True)
+    span = jnp.where(among, levels, 0).max(axis=1, keepdims=True)
+    return among & (levels * jnp.ceil(span / math.log(_WIDEST_GROUP)) <= span)
 
 
 def _grow(

@@ -5,7 +5,7 @@ That range bounds the rest of the series, and its midpoint estimates it.
 """
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxbellman.model.chains import Chain, ChainForm, Values
 from jaxbellman.numerics.arrays import largest_magnitude, pytree, static, twice
-from jaxbellman.solvers.base import Goal, Proposal, Solver
-
-PerMember = Float[Array, "B G"]
+from jaxbellman.solvers.base import Goal, PerMember, Proposal, Solver, common_direction
 
 
 class Series(NamedTuple):
@@ -57,12 +55,10 @@ class Sweeps(Solver):
         return self.block
 
     def solve(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Proposal:
-        series = self.suited_to(source).sum_series(chain, gammas, source, goal)
+        # Blocks are shorter where each gamma has its own terms, to take no more room.
+        shorter = dataclasses.replace(self, block=max(2, self.block // source.shape[2]))
+        series = shorter.sum_series(chain, gammas, source, goal)
         return Proposal(series.values, series.steps)
-
-    def suited_to(self, source: Values) -> Self:
-        """With shorter blocks where each gamma has its own terms, to take no more room."""
-        return dataclasses.replace(self, block=max(2, self.block // source.shape[2]))
 
     def sum_series(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Series:
         """`source` may be [S, B, 1], and then the gammas share every sweep."""
@@ -115,6 +111,27 @@ class Sweeps(Solver):
             truncation=jnp.where(end.running, jnp.inf, end.truncation),
             mass=end.mass,
             tail=end.tail,
+        )
+
+    def sum_multiples(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Series:
+        """Share the sweeps among sources that are multiples of one, as cotangents tend to be."""
+        wanted = goal.steps_left > 0
+        direction = common_direction(source, wanted, goal.norm)
+        multiples = jnp.where(wanted & direction.fits, direction.multiples, 0)
+        sizes = jnp.abs(multiples)
+        goal = goal._replace(
+            absolute=goal.absolute / jnp.where(sizes > 0, sizes, 1),
+            steps_left=jnp.where(sizes > 0, goal.steps_left, 0),
+        )
+        unit = self.sum_series(chain, gammas, direction.vector[..., None], goal)
+        truncation = jnp.where(sizes > 0, sizes * unit.truncation, 0)
+        truncation += goal.horizon * direction.rest
+        return Series(
+            values=multiples * unit.values,
+            steps=unit.steps,
+            truncation=jnp.where(wanted & direction.fits, truncation, jnp.inf),
+            mass=sizes * unit.mass,
+            tail=multiples * unit.tail,
         )
 
     def _range(self, term: Values) -> tuple[Array, Array]:
