@@ -56,6 +56,12 @@ def batch_shape(policy: AnyArray) -> tuple[int, ...]:
     return policy.shape[: -1 if is_deterministic(policy) else -2]
 
 
+def flat_batch(policy: AnyArray) -> AnyArray:
+    """With one batch axis in place of any number."""
+    shape = batch_shape(policy)
+    return policy.reshape(math.prod(shape), *policy.shape[len(shape) :])
+
+
 def is_ambiguous(structure: Structure, policy: AnyArray) -> AnyArray:
     """Whether integers could be one-hot rows as well as actions."""
     if not _may_be_one_hot(structure, policy):
@@ -73,10 +79,9 @@ def _may_be_one_hot(structure: Structure, policy: AnyArray) -> bool:
     )
 
 
-def check_policies(mdp: MDP, policy: AnyArray, shape: tuple[int, ...]) -> None:
+def check_policies(mdp: MDP, policy: AnyArray) -> None:
     if not has_tracer(policy):
-        flat = np.asarray(policy).reshape(math.prod(shape), *policy.shape[len(shape) :])
-        checks.check_policy(mdp.structure, flat, 0, shape)
+        checks.check_policy(mdp.structure, flat_batch(np.asarray(policy)), 0, batch_shape(policy))
 
 
 def gammas(given: Any) -> AnyArray:

@@ -32,7 +32,7 @@ def induced_chain(
         f"P_pi as a dense array {[*shape, mdp.n_states, mdp.n_states]}",
         "`evaluate` and `bellman` never form it.",
     )
-    inputs.check_policies(mdp, policy, shape)
+    inputs.check_policies(mdp, policy)
     if 0 in shape:
         return np.zeros((*shape, mdp.n_states, mdp.n_states)), np.zeros((*shape, mdp.n_states))
     return float64.call(_induced_chain, mdp.operand, _explicit_form(mdp), policy)
@@ -48,7 +48,7 @@ def _explicit_form(mdp: MDP) -> ChainForm:
 
 def _induced_chain(operand: Any, form: ChainForm, raw: Array) -> tuple[Array, Array]:
     model, shape = tables_of(operand), inputs.batch_shape(raw)
-    lanes = jnp.moveaxis(raw.reshape(math.prod(shape), *raw.shape[len(shape) :]), 0, -1)
+    lanes = jnp.moveaxis(inputs.flat_batch(raw), 0, -1)
     policy, defect = read_policy(model, lanes)
     poison = jnp.where(model.valid & is_valid(defect, raw), 1, jnp.nan)
     matrices = form.build(model, policy).matrices() * poison[:, None, None]

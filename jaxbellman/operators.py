@@ -60,24 +60,24 @@ def one_bellman(model: Tables, policy: Policy, gamma: Array, values: V) -> V:
 
 
 def _bellman_q(model: Tables, policy: Policy, gamma: Array, q: Q) -> Q:
-    return _q_values(model, gamma, _average(model, policy, q))
+    return one_q_values(model, gamma, _average(model, policy, q))
 
 
-def _q_values(model: Tables, gamma: Array, values: V) -> Q:
+def one_q_values(model: Tables, gamma: Array, values: V) -> Q:
     return _ranked(model, _q(model, gamma, values))
 
 
 def _advantage(model: Tables, gamma: Array, values: V) -> Q:
-    return _q_values(model, gamma, values) - jnp.where(model.live, values, 0)[:, None]
+    return one_q_values(model, gamma, values) - jnp.where(model.live, values, 0)[:, None]
 
 
 def _bellman_optimal(model: Tables, gamma: Array, values: V) -> V:
-    q = _q_values(model, gamma, values)
+    q = one_q_values(model, gamma, values)
     return jnp.where(_has_nan(q), jnp.nan, q.max(axis=1))
 
 
 def _greedy(model: Tables, gamma: Array, values: V) -> Array:
-    q = _q_values(model, gamma, values)
+    q = one_q_values(model, gamma, values)
     return jnp.where(_has_nan(q), -1, q.argmax(axis=1)).astype(jnp.int32)
 
 
@@ -92,7 +92,7 @@ def bellman(mdp: MDP, policy: Any, gamma: Any, values: Any) -> Float[AnyArray, "
 
 def bellman_q(mdp: MDP, policy: Any, gamma: Any, q: Any) -> Float[AnyArray, "*B_G S A"]:
     """One backup of action values that broadcast to [*B, *G, S, A]."""
-    return with_policies(_bellman_q, mdp, policy, gamma, q, "q")
+    return with_policies(_bellman_q, mdp, policy, gamma, q, "q", per_action=True)
 
 
 def q_values(mdp: MDP, gamma: Any, values: Any) -> Float[AnyArray, "... S A"]:
@@ -100,7 +100,7 @@ def q_values(mdp: MDP, gamma: Any, values: Any) -> Float[AnyArray, "... S A"]:
 
     `gamma` broadcasts against the leading axes of `values`, so `result.values` goes in as it is.
     """
-    return _without_policies(_q_values, mdp, gamma, values)
+    return _without_policies(one_q_values, mdp, gamma, values)
 
 
 def advantage(mdp: MDP, gamma: Any, values: Any) -> Float[AnyArray, "... S A"]:
@@ -126,12 +126,12 @@ def with_policies(
     values: Any,
     name: str,
     *extra: Any,
+    per_action: bool = False,
 ) -> AnyArray:
     """Check the arguments of `operator`, and apply it to every policy at every gamma."""
     policy, shape = inputs.policies(mdp, policy)
-    inputs.check_policies(mdp, policy, shape)
+    inputs.check_policies(mdp, policy)
     gamma = inputs.gammas(gamma)
-    per_action = name == "q"
     values = inputs.values(mdp, name, values, (*shape, *gamma.shape), per_action)
     return float64.call(
         _vmap_with_policies,

@@ -165,7 +165,7 @@ def threshold(mdp: MDP, thresholds: Any, actions: Any = None) -> Int[np.ndarray,
     )
     arguments.require_shape("actions", actions, (n_levels,))
     chosen = actions[(thresholds[..., None] <= np.arange(mdp.n_states)).sum(axis=-2)]
-    inputs.check_policies(mdp, chosen, chosen.shape[:-1])
+    inputs.check_policies(mdp, chosen)
     return chosen
 
 

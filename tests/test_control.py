@@ -84,6 +84,58 @@ def test_undiscounted_loops(x64):
     assert optimum(1e-6, 1).values[0] == np.inf
 
 
+def every_undiscounted_value(transitions, rewards, policies):
+    """By long sums, in which a diverging state grows in proportion to their length."""
+    chain, total = oracle.chain_of(transitions, rewards, policies)
+    lost = np.zeros(total.shape, bool)
+    for _ in range(22):
+        later = (chain @ total[..., None])[..., 0]
+        total, chain, lost = total + later, chain @ chain, later < -1e-3
+    return np.where(lost, -np.inf, total)
+
+
+def test_undiscounted_costs_against_every_policy(float64):
+    """Random models with free loops, costly loops and traps. They share one compilation."""
+    rng, n_states = np.random.default_rng(0), 6
+    successors = rng.integers(n_states, size=(n_states, 3, 2))
+    successors[4], successors[:3, 0, 0] = 4, 5
+
+    def model(chances, rewards):
+        return jb.MDP.from_successors(successors, chances, rewards, terminal=[5])
+
+    optimize = jax.jit(lambda *arrays: jb.optimize(model(*arrays), 1))
+    kinds = set()
+    for _ in range(60):
+        first = rng.choice([0, 0.5, 1], (n_states, 3))
+        arrays = np.stack([first, 1 - first], -1), rng.choice([0, -1e-7, -1, -50], (n_states, 3))
+        mdp = model(*arrays)
+        transitions, rewards = oracle.arrays_of(mdp)
+        policies = jb.policies.all_deterministic(mdp)
+        values = every_undiscounted_value(transitions, rewards, policies)
+        optimum = optimize(*arrays)
+        assert optimum.converged
+        assert_allclose(optimum.values, values.max(axis=0), atol=1e-9)
+        own = every_undiscounted_value(transitions, rewards, np.asarray(optimum.policy))
+        assert_allclose(own, optimum.values, atol=1e-9)
+        kinds |= set(np.sign(own) + np.isinf(own) * 10)
+    assert kinds == {0, -1, 9}
+
+
+@pytest.mark.parametrize(("second", "value"), [(-2, -np.inf), (-0.5, np.inf), (-1, None)])
+def test_a_loop_with_rewards_of_both_signs(second, value):
+    mdp = jb.MDP.from_transitions([0, 0, 1], [0, 1, 0], [1, 0, 0], [1, 1, 1], [1, -5, second])
+    optimum = jb.optimize(mdp, 1, throw=False)
+    assert optimum.converged == (value is not None)
+    assert value is None or optimum.values.tolist() == [value] * 2
+
+
+def test_the_optimum_at_one_has_a_derivative_in_gamma(float64):
+    """Two steps that pay 1 and 3: v = 1 + 3 gamma."""
+    mdp = jb.MDP.from_transitions([0, 1], [0, 0], [1, 2], [1, 1], [1, 3], terminal=[2])
+    slopes = jax.jacfwd(lambda gamma: jb.optimize(mdp, gamma).values[:, 0])(np.array([1, 0.5, 1]))
+    assert_allclose(slopes, 3 * np.eye(3), atol=1e-8)
+
+
 def test_an_optimum_that_cannot_be_certified_is_an_error():
     with pytest.raises(jb.ConvergenceError, match=r"first at 0\.9999999999"):
         jb.optimize(jb.problems.forest(), [0.5, 1 - 1e-10])

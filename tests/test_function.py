@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxbellman as jb
-from jaxbellman.model import function
+from jaxbellman.model import function, survey
 
 S, A, K = 50, 2, 3
 POLICIES = oracle.random_policies((3,), S, A)
@@ -36,7 +36,7 @@ def numpy_arrays():
 @pytest.fixture(params=["stored", "computed"])
 def build(request, monkeypatch):
     if request.param == "computed":
-        monkeypatch.setattr(function, "MOST_STORED", 0)
+        monkeypatch.setattr(survey, "MOST_STORED", 0)
         monkeypatch.setattr(function, "_OUTCOMES_AT_ONCE", 100)
     return lambda step: jb.MDP.from_function(step, S, A, K)
 
@@ -76,13 +76,47 @@ def test_refusals(build, wrong, message):
         build(wrong)
 
 
-def test_what_needs_a_table_says_so(monkeypatch):
-    monkeypatch.setattr(function, "MOST_STORED", 0)
+def test_episodes_variance_gain_and_samples_without_a_table(monkeypatch):
+    stored = jb.MDP.from_function(step, S, A, K)
+    monkeypatch.setattr(survey, "MOST_STORED", 0)
+    monkeypatch.setattr(function, "_OUTCOMES_AT_ONCE", 100)
+    mdp, policy = jb.MDP.from_function(step, S, A, K), POLICIES[0]
+    for ours, theirs in zip(mdp.transitions(), stored.transitions(), strict=True):
+        assert_allclose(ours, theirs, rtol=1e-15)
+    transitions, rewards = numpy_arrays()
+    expected = oracle.values(transitions, rewards, policy, 1)
+    oracle.assert_certified(jb.evaluate(mdp, policy, 1), expected)
+    average = jb.average_reward(mdp, policy)  # every episode ends, so the bias is the value
+    assert_allclose(average.gain, 0, atol=1e-12)
+    assert_allclose(average.bias, expected, atol=1e-8)
+
+    state, action, outcome = np.indices((S, A, K))
+    next_state, chance, reward, done = map(np.asarray, step(state, action, outcome))
+    reward = np.sin(state + outcome)
+    values = oracle.values(transitions, rewards, policy, 0.5)
+    squares = chance * (reward + 0.5 * values[next_state] * ~done - values[state]) ** 2
+    variance = oracle.values(transitions, squares.sum(-1), policy, 0.25)
+    oracle.assert_certified(jb.return_variance(mdp, policy, 0.5), variance)
+    sampled = jb.monte_carlo(mdp, policy, 0.5, 0, n_episodes=2000)
+    assert np.all(np.abs(sampled.values - values) < 4.5 * np.sqrt(variance / 2000))
+    assert_allclose(sampled.variance, variance, rtol=0.2)
+
+
+def test_a_step_with_traced_parameters_is_differentiable(build):
+    def objective(scale):
+        def scaled(*indices):
+            next_state, probability, reward, done = step(*indices)
+            return next_state, probability, scale * reward, done
+
+        return jb.evaluate(build(scaled), POLICIES[0], 0.5).expected_return
+
+    expected = oracle.values(*numpy_arrays(), POLICIES[0], 0.5).mean()
+    assert jax.jit(jax.grad(objective))(2.0) == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_graph_too_large_to_analyse_is_refused(monkeypatch):
+    monkeypatch.setattr(survey, "MOST_STORED", 0)
+    monkeypatch.setattr(function, "MOST_LISTED", 0)
     mdp = jb.MDP.from_function(step, S, A, K)
-    for attempt in (
-        mdp.transitions,
-        lambda: jb.evaluate(mdp, POLICIES, 1),
-        lambda: jb.return_variance(mdp, POLICIES, 0.5),
-    ):
-        with pytest.raises(jb.InvalidInputError, match="never stored"):
-            attempt()
+    with pytest.raises(jb.InvalidInputError, match="Use a gamma below 1"):
+        jb.evaluate(mdp, POLICIES, 1)

@@ -15,12 +15,11 @@ from jaxtyping import Array, Bool, Float
 from jaxbellman import inputs
 from jaxbellman.errors import ConvergenceError
 from jaxbellman.evaluation import call, certify, episodes, linear, tiles
-from jaxbellman.evaluation.call import Keywords, Settings
 from jaxbellman.evaluation.classes import Classes
 from jaxbellman.evaluation.request import Batch, Context
 from jaxbellman.evaluation.result import Status
+from jaxbellman.evaluation.settings import Keywords, Settings
 from jaxbellman.model.mdp import MDP
-from jaxbellman.numerics import float64
 from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, AnyArray, constant, largest, pytree
 
 
@@ -42,19 +41,10 @@ def average_reward(mdp: MDP, policy: Any, **options: Unpack[Keywords]) -> Averag
     """Gain and bias. The tolerance is on the gain, relative to the largest expected reward."""
     settings = Settings(**options)
     policy, shape = inputs.policies(mdp, policy)
-    inputs.check_policies(mdp, policy, shape)
-    traced = float64.is_traced(mdp, policy)
-    result = float64.call(
-        _average_reward,
-        mdp.operand,
-        settings.tolerance(),
-        policy,
-        structure=mdp.structure,
-        options=settings.options(mdp, np.zeros(0), policy),
-        poison=traced and settings.throw,
-        narrow=traced and not float64.enabled(),
-    )
-    if settings.throw and not traced and not np.all(result.converged):
+    inputs.check_policies(mdp, policy)
+    how = settings.options(mdp, np.ones(()), policy)
+    result = call.compiled(_average_reward, mdp, settings.tolerance(), how, policy)
+    if how.throw and not how.traced and not np.all(result.converged):
         raise ConvergenceError(
             f"{np.sum(~result.converged):,} of {math.prod(shape):,} policies missed their "
             f"tolerance: the largest bound on a gain is {np.max(result.error_bound):.1e}. Their "
@@ -65,27 +55,19 @@ def average_reward(mdp: MDP, policy: Any, **options: Unpack[Keywords]) -> Averag
     return result
 
 
-def _average_reward(
-    operand: Any,
-    tolerance: Any,
-    policy: Array,
-    *,
-    structure: Any,
-    options: Any,
-    poison: bool,
-    narrow: bool,
-) -> AverageReward:
-    shape = inputs.batch_shape(policy)
-    context = call.make_context(operand, tolerance, structure, options)
+def _average_reward(context: Context, policy: Array) -> AverageReward:
+    shape, options = inputs.batch_shape(policy), context.options
     rtol, atol, _ = context.tolerance
     # Errors pass through several solves, so each goes as far as float64 allows.
     exact = context.with_tolerance(0.0).with_options(throw=False)
-    policies = policy.reshape(math.prod(shape), *policy.shape[len(shape) :])
+    policies = inputs.flat_batch(policy)
     ones = jnp.ones((len(policies), 1))
     is_reference = _references(context, policies)
     horizons, lengths = episodes.bound_lengths(context, policies, ~is_reference)
     roundings = (
-        certify.input_roundings(context.model) + context.model.storage.roundings(careful=False) + 64
+        certify.input_roundings(context.model)
+        + context.model.storage.roundings(careful=False)
+        + context.model.n_actions
     )
 
     def until_reference(sources: Array) -> _Bounded:
@@ -131,9 +113,10 @@ def _average_reward(
 
     valid = lengths.status[:, 0] < Status.INVALID_MODEL
     converged = valid & (gain.error <= atol + rtol * size) & jnp.isfinite(bias.error)
-    marks = jnp.where(converged if poison else valid, 1, jnp.nan)[:, None]
+    marks = jnp.where(converged if options.throw and options.traced else valid, 1, jnp.nan)[:, None]
     bounds = (
-        part.error + narrow * 2.0**-23 * (_size(part.values) + part.error) for part in (gain, bias)
+        part.error + options.narrow * 2.0**-23 * (_size(part.values) + part.error)
+        for part in (gain, bias)
     )
     flat = AverageReward(gain.values * marks, bias.values * marks, *bounds, converged)  # pyright: ignore[reportCallIssue]
     return jax.tree.map(lambda array: array.reshape((*shape, *array.shape[1:])), flat)

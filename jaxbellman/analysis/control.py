@@ -9,15 +9,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxbellman import inputs
 from jaxbellman.analysis import undiscounted
-from jaxbellman.errors import ConvergenceError, InvalidInputError
-from jaxbellman.evaluation import bound, call, certify, linear
-from jaxbellman.evaluation.call import Keywords, Settings
+from jaxbellman.errors import ConvergenceError
+from jaxbellman.evaluation import bound, call, certify, failure, linear
 from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.evaluation.result import Status
-from jaxbellman.model import arguments
+from jaxbellman.evaluation.settings import Keywords, Settings
 from jaxbellman.model.mdp import MDP
 from jaxbellman.model.tables import Tables
-from jaxbellman.numerics import float64, memory
+from jaxbellman.numerics import memory
 from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, AnyArray, constant, largest_magnitude, pytree
 from jaxbellman.operators import backup
 
@@ -41,32 +40,15 @@ def optimize(
 ) -> Optimum:
     """An optimal deterministic policy for each gamma, with its values and a bound."""
     settings, gamma = Settings(**options), inputs.gammas(gamma)
-    structure, traced = inputs.model(mdp), float64.is_traced(mdp, gamma)
-    if horizon is not None:
-        horizon = arguments.count("horizon", horizon, least=0)
-        memory.require(
-            8 * gamma.size * horizon * mdp.n_states,
-            "A policy for each time step",
-            "Use fewer gammas.",
-        )
-    episodic = horizon is None and isinstance(gamma, np.ndarray) and (gamma == 1).any()
-    if episodic and traced:
-        raise InvalidInputError("optimize at gamma = 1 analyses the model, so it cannot be traced")
-
-    result = float64.call(
-        _optimize,
-        mdp.operand,
-        settings.tolerance(),
-        np.where(gamma == 1, undiscounted.FIRST_GAMMA, gamma) if episodic else gamma,
-        structure=structure,
-        options=settings.options(mdp, np.zeros(0)),
-        horizon=horizon,
-        traced=traced,
-        narrow=traced and not float64.enabled(),
+    n_states = inputs.model(mdp).n_states
+    how = settings.options(mdp, gamma, horizon=horizon)
+    memory.require(
+        8 * gamma.size * (how.horizon or 0) * n_states,
+        "A policy for each time step",
+        "Use fewer gammas.",
     )
-    if episodic:
-        result = undiscounted.replace_where(gamma == 1, result, mdp, settings)
-    if settings.throw and not traced and not np.all(result.converged):
+    result = call.compiled(_optimize, mdp, settings.tolerance(), how, gamma)
+    if how.throw and not how.traced and not np.all(result.converged):
         missed = ~np.asarray(result.converged)
         raise ConvergenceError(
             f"The optimum could not be certified at {missed.sum():,} of {missed.size:,} gammas, "
@@ -77,34 +59,18 @@ def optimize(
     return result
 
 
-def _optimize(
-    operand: Any,
-    tolerance: Any,
-    gamma: Array,
-    *,
-    structure: Any,
-    options: Any,
-    horizon: int | None,
-    traced: bool,
-    narrow: bool,
-) -> Optimum:
-    context, gammas = (
-        call.make_context(operand, tolerance, structure, options),
-        gamma.astype(float).ravel(),
-    )
-    if horizon is None:
-        policy, members = _iterate_policies(context, gammas)
+def _optimize(context: Context, gamma: Array) -> Optimum:
+    options, gammas = context.options, gamma.astype(float).ravel()
+    if options.horizon is not None:
+        policy, members = _induct_backward(context, gammas, options.horizon)
+    elif options.near_one:
+        guesses = _iterate_policies(
+            context, jnp.where(gammas == 1, undiscounted.FIRST_GAMMA, gammas)
+        )
+        policy, members = undiscounted.replace_at_one(context, gammas, *guesses)
     else:
-        policy, members = _induct_backward(context, gammas, horizon)
-    rtol, atol, _ = context.tolerance
-    met = (members.error <= atol + rtol * members.scale) & jnp.isfinite(members.error)
-    missed = jnp.where(
-        members.status == Status.STEP_LIMIT, Status.STEP_LIMIT, Status.PRECISION_LIMIT
-    )
-    status = jnp.where(
-        members.status >= Status.INVALID_MODEL, members.status, jnp.where(met, 0, missed)
-    )
-    members = call.mark_failures(members._replace(status=status), traced and options.throw, narrow)
+        policy, members = _iterate_policies(context, gammas)
+    members = failure.mark(failure.judge(context, members), options)
     values, returns, error, _, _, status, steps = (part[:, 0] for part in members)
     flat = Optimum(
         policy,

@@ -88,7 +88,7 @@ def _as_probabilities(mdp: MDP, policy: Any) -> np.ndarray:
         raise InvalidInputError(
             f"crossings compares two single policies, not a batch of shape {shape}"
         )
-    inputs.check_policies(mdp, policy, shape)
+    inputs.check_policies(mdp, policy)
     if inputs.is_deterministic(policy):
         return np.eye(mdp.n_actions)[np.where(mdp.terminal, 0, policy)]
     return np.asarray(policy)

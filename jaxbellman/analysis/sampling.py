@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,10 @@ from jaxbellman.errors import ConvergenceError, InvalidInputError
 from jaxbellman.model import arguments
 from jaxbellman.model.mdp import MDP, tables_of
 from jaxbellman.model.policy import is_valid, read_policy
-from jaxbellman.model.structure import Structure
+from jaxbellman.model.structure import Step, Structure
 from jaxbellman.numerics import float64, memory
-from jaxbellman.numerics.arrays import AnyArray, pytree
+from jaxbellman.numerics.arrays import AnyArray, pytree, take
+from jaxbellman.numerics.choosing import Chooser
 from jaxbellman.operators import backup
 
 _NEGLIGIBLE_WEIGHT = 1e-6
@@ -37,13 +38,7 @@ class TemporalDifference:
     expected_return: Float[AnyArray, "*B_G"]
 
 
-class _Step(NamedTuple):
-    next_state: Array
-    reward: Array
-    ended: Array
-
-
-Sampler = Callable[[Array, Array], _Step]  # from a key and states
+Sampler = Callable[[Array, Array], Step]  # from a key and states; `done` at terminal states too
 
 
 def monte_carlo(
@@ -145,7 +140,7 @@ def _estimate(
     estimator: Any, mdp: MDP, policy: Any, gamma: Any, key: Any, counts: tuple[Any, ...], width: int
 ) -> Any:
     policy, shape = inputs.policies(mdp, policy)
-    inputs.check_policies(mdp, policy, shape)
+    inputs.check_policies(mdp, policy)
     gamma = inputs.gammas(gamma)
     memory.require(
         8 * mdp.n_states * (width * (2 * gamma.size + 8) + 3 * math.prod(shape) * gamma.size),
@@ -153,11 +148,10 @@ def _estimate(
         "Use fewer episodes.",
     )
     key = jax.random.key(key) if isinstance(key, int) else key
-    rewards = jax.tree.leaves(mdp)[1]
     return float64.call(
         _for_all,
         mdp.operand,
-        rewards,
+        mdp.reward_operand,
         policy,
         gamma,
         key,
@@ -180,45 +174,27 @@ def _for_all(
     counts: tuple[Any, ...],
     width: int,
 ) -> Any:
-    model, shape, gammas = (
-        tables_of(operand),
-        inputs.batch_shape(policy),
-        gamma.astype(float).ravel(),
-    )
-    probabilities = model.storage.probabilities.ravel()
-    state, action, next_state, done = structure.locate(np.arange(len(probabilities)))
-    rewards = rewards[state, action] if rewards.ndim == 2 else rewards.ravel()
-    # A state's outcomes lie side by side, so one search in a running sum picks action and outcome.
-    edges = jnp.asarray(np.searchsorted(state, np.arange(model.n_states + 1)), jnp.int32)
-    ends = jnp.asarray(done | structure.terminal[next_state])
-    depth = int(np.bincount(state).max(initial=1)).bit_length()
+    model, shape = tables_of(operand), inputs.batch_shape(policy)
+    gammas, sample_outcome = gamma.astype(float).ravel(), structure.sampler(model, rewards)
 
     def for_policy(given: tuple[Array, Array]) -> tuple[Array, ...]:
         raw, key = given
         policy, defect = read_policy(model, raw)
-        running_sum = jnp.pad(
-            jnp.cumsum(policy.probabilities[state, action] * probabilities), (1, 0)
-        )
+        chooser = Chooser.of(policy.probabilities.ravel(), np.full(model.n_states, model.n_actions))
 
-        def sample(key: Array, states: Array) -> _Step:
-            low, high = edges[states], edges[states + 1]
-            chance = jax.random.uniform(key, states.shape, jnp.float64)
-            point = running_sum[low] + chance * (running_sum[high] - running_sum[low])
-            for _ in range(depth):
-                middle = (low + high) // 2
-                beyond = running_sum[middle] <= point
-                low, high = jnp.where(beyond, middle, low), jnp.where(beyond, high, middle)
-            return _Step(jnp.asarray(next_state, jnp.int32)[low], rewards[low], ends[low])
+        def sample(key: Array, states: Array) -> Step:
+            chances = jax.random.uniform(key, (2, *states.shape), jnp.float64)
+            actions = chooser.choose(states, chances[0]) - states * model.n_actions
+            step = sample_outcome(states, actions, chances[1])
+            return step._replace(done=step.done | ~take(model.live, step.next_state))
 
         valid = model.valid & is_valid(defect, raw) & (gammas >= 0) & (gammas <= 1)
         parts = estimator(sample, model.live, jnp.where(valid, gammas, 0), key, *counts)
         return tuple(jnp.where(valid[:, None], part, jnp.nan) for part in parts)
 
-    policies = policy.reshape(math.prod(shape), *policy.shape[len(shape) :])
+    policies = inputs.flat_batch(policy)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(policies), dtype=jnp.uint32))
-    at_once = max(
-        1, _MEMBERS_AT_ONCE // (model.n_states * width * len(gammas) + len(probabilities))
-    )
+    at_once = max(1, _MEMBERS_AT_ONCE // (model.n_states * (width * len(gammas) + model.n_actions)))
     parts = [
         part.reshape(*shape, *gamma.shape, -1)
         for part in jax.lax.map(for_policy, (policies, keys), batch_size=at_once)

@@ -1,124 +1,100 @@
 """The optimum at gamma = 1, where nothing contracts and ties may hide endless loops.
 
-Policy iteration changes an action only for a strict gain, so its policy attains its values. An
-upper bound is any w that no action improves on. Among states that can circle for free, w must be
-one number and at least 0; elsewhere it needs a margin beyond rounding, which a small bonus gives.
+Policy iteration changes an action only for a strict gain, so its policy attains its values. Where
+it finds none, the host looks for what no single change reveals, or else proves that there is none.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
-import scipy.sparse.csgraph
+from jaxtyping import Array, Int
 
-from jaxbellman.evaluation import certify
-from jaxbellman.evaluation.call import Settings
-from jaxbellman.evaluation.evaluate import evaluate
-from jaxbellman.evaluation.result import Status
-from jaxbellman.model.mdp import MDP
-from jaxbellman.numerics import float64
-from jaxbellman.numerics.arrays import UNIT_ROUNDOFF
-from jaxbellman.operators import q_values
+from jaxbellman.analysis.optimality import Review
+from jaxbellman.evaluation import certify, episodes
+from jaxbellman.evaluation.request import Batch, Context, Members
+from jaxbellman.model.structure import PairMatrix
+from jaxbellman.numerics.arrays import align, any_at_all, constant
+from jaxbellman.operators import one_q_values
 
 FIRST_GAMMA = 0.9999  # its optimal policy is where the search starts
 
 _MOST_IMPROVEMENTS = 1000
-_MOST_BACKUPS = 200_000
 
 
-def replace_where(is_one: np.ndarray, optimum: Any, mdp: MDP, settings: Settings) -> Any:
+class _Search(NamedTuple):
+    policy: Int[Array, "S"]
+    members: Members  # of that policy
+    proposed: Int[Array, "S"]
+
+
+def replace_at_one(
+    context: Context, gammas: Array, policies: Int[Array, "G S"], members: Members
+) -> tuple[Array, Members]:
     """The optimum with its members at gamma = 1, which hold a first guess, put right."""
-    optimum = jax.tree.map(np.array, optimum)
-    policy, result, steps = _improve(mdp, optimum.policy[is_one][0], settings)
-    values = np.asarray(result.values)
-    scale = np.abs(values[np.isfinite(values)]).max(initial=0)
-    error = max(float(result.error_bound), _headroom(mdp, values))
-    converged = error <= settings.atol + settings.rtol * scale
-    optimum.policy[is_one], optimum.values[is_one] = policy, values
-    optimum.expected_return[is_one], optimum.error_bound[is_one] = result.expected_return, error
-    optimum.converged[is_one] = converged
-    optimum.status[is_one] = Status.CONVERGED if converged else Status.PRECISION_LIMIT
-    optimum.steps[is_one] += steps
-    return jax.device_put(optimum) if float64.enabled() else optimum
+    is_one = gammas == 1
 
-
-def _improve(mdp: MDP, policy: np.ndarray, settings: Settings) -> tuple[np.ndarray, Any, int]:
-    states, steps = np.arange(mdp.n_states), 0
-    while True:
-        result = evaluate(
-            mdp,
-            policy,
-            1,
-            method=settings.method,
-            rtol=0.0,
-            max_steps=settings.max_steps,
-            throw=False,
+    def replace() -> tuple[Array, Members]:
+        policy, found = _improve(constant(context), policies[is_one.argmax()])
+        if context.options.traced:  # solved once more outside the loop, to be differentiable
+            again = episodes.solve_at_one(context, Batch(policy[None], gammas[None]))
+            values = found.values + _change(again.values.swapaxes(0, 1))
+            found = found._replace(values=values, returns=found.returns + _change(again.returns.T))
+        found = found._replace(steps=found.steps + members.steps)
+        return jax.tree.map(
+            lambda new, old: jnp.where(align(is_one, old), new, old),
+            (policy[None], found),
+            (policies, members),
         )
-        q = np.nan_to_num(
-            np.asarray(q_values(mdp, 1, result.values)), nan=-np.inf, neginf=-np.inf, posinf=np.inf
+
+    return jax.lax.cond(any_at_all(is_one), replace, lambda: (policies, members))
+
+
+def _change(array: Array) -> Array:
+    """Zero, with the derivative of the array."""
+    return jnp.where(jnp.isfinite(array), array - constant(array), 0)
+
+
+def _improve(context: Context, first: Array) -> tuple[Array, Members]:
+    fixed = context.with_tolerance(0.0)
+
+    def step(search: _Search) -> _Search:
+        policy = search.proposed
+        found = episodes.solve_at_one(fixed, Batch(policy[None], np.ones((1, 1))))
+        values, error = found.values[0, 0], found.error[0, 0]
+        q = one_q_values(fixed.model, jnp.array(1.0), values)
+        q = jnp.where(jnp.isnan(q), -jnp.inf, q)
+        better = q.max(axis=1) > q[jnp.arange(len(q)), policy] + 4 * error
+        actions, headroom = jax.lax.cond(
+            better.any(),
+            lambda: (jnp.where(better, q.argmax(axis=1), -1).astype(float), jnp.inf),
+            lambda: _review(fixed, values, error),
         )
-        better = q.max(axis=1) > q[states, policy] + 4 * float(result.error_bound)
-        steps += 1
-        if not better.any() or steps == _MOST_IMPROVEMENTS:
-            return policy, result, steps
-        policy = np.where(better, q.argmax(axis=1), policy).astype(np.int32)
-
-
-def _headroom(mdp: MDP, values: np.ndarray) -> float:
-    """A bound on how far the optimal values lie above these, or infinity if none is found."""
-    if not (values > -np.inf).all():
-        return np.inf
-    n_states, n_actions = mdp.structure.available.shape
-    state, action, next_state, probability, reward, done = mdp.transitions()
-    pairs, tables = state * n_actions + action, jax.tree.map(np.asarray, mdp.operand)
-    steps = scipy.sparse.csr_array(
-        (probability[~done], (pairs[~done], next_state[~done])), (n_states * n_actions, n_states)
-    )
-    finite = np.isfinite(values)
-    allowed = mdp.structure.available & finite[:, None]
-    if (steps @ ~finite)[allowed.ravel()].any():
-        return np.inf
-    costless = np.bincount(pairs[done | (reward != 0)], minlength=allowed.size) == 0
-    groups, circling = _free_loops(steps, allowed.ravel() & costless)
-    leaving = allowed & ~circling.reshape(allowed.shape)
-    least = np.where(circling.reshape(allowed.shape).any(axis=1) | ~allowed.any(axis=1), 0, -np.inf)
-
-    def level(candidates: np.ndarray) -> np.ndarray:
-        highest = np.full(n_states, -np.inf)
-        np.maximum.at(highest, groups, np.maximum(candidates, least))
-        return highest[groups]
-
-    values = np.where(finite, values, 0)
-    rounding = (certify.input_roundings(tables) + np.diff(steps.indptr).max()) * UNIT_ROUNDOFF
-    size = np.abs(values).max()
-    slack = rounding * (tables.magnitudes + 2 * size) + np.finfo(float).tiny
-    upper = level(values)
-    for _ in range(_MOST_BACKUPS):
-        q = np.where(
-            leaving, tables.rewards + (steps @ upper).reshape(allowed.shape) + slack, -np.inf
+        found = found._replace(
+            error=jnp.maximum(found.error, headroom), steps=search.members.steps + 1
         )
-        gap = float((upper - values).max())
-        if gap > size / 2:
-            break
-        if (q < upper[:, None]).all():
-            return gap
-        upper = np.maximum(upper, level((q + 2 * slack).max(axis=1)))
-    return np.inf
+        return _Search(policy, found, jnp.where(actions < 0, policy, actions.astype(jnp.int32)))
+
+    def goes_on(search: _Search) -> Array:
+        steps = search.members.steps[0, 0]
+        return (search.proposed != search.policy).any() & (steps < _MOST_IMPROVEMENTS)
+
+    nothing = Members(jnp.zeros((1, 1, len(first))), *[jnp.zeros((1, 1))] * 6)
+    return jax.lax.while_loop(goes_on, step, _Search(first - 1, nothing, first))[:2]
 
 
-def _free_loops(steps: Any, circling: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The largest groups of states that the given pairs never leave, and the pairs that stay in."""
-    n_states = steps.shape[1]
-    entries = steps.tocoo()
-    sources = entries.row // (len(circling) // n_states)
-    while True:
-        used = circling[entries.row]
-        graph = scipy.sparse.csr_array(
-            (entries.data[used], (sources[used], entries.col[used])), (n_states, n_states)
-        )
-        _, groups = scipy.sparse.csgraph.connected_components(graph, connection="strong")
-        escaping = entries.row[used & (groups[sources] != groups[entries.col])]
-        if len(escaping) == 0:
-            return groups, circling
-        circling[escaping] = False
+def _review(context: Context, values: Array, error: Array) -> tuple[Array, Array]:
+    """A better action for each state, or -1; and if there is none, a bound on what is left."""
+    model, available = context.model, context.structure.available
+    roundings = certify.input_roundings(model)
+
+    def answer(matrix: PairMatrix, *arrays: np.ndarray) -> np.ndarray:
+        rewards, magnitudes, values, error = arrays
+        review = Review(matrix, available, rewards, magnitudes, roundings)
+        actions = review.better_actions(values, float(error))
+        return np.append(actions, np.inf if (actions >= 0).any() else review.headroom(values))
+
+    arrays = (model.rewards, model.magnitudes, values, error)
+    answers = episodes.ask_host(answer, (model.n_states + 1,), context, *arrays)
+    return answers[:-1], answers[-1]

@@ -5,14 +5,14 @@ With the surprise r + gamma v(s') - v(s), Var = E[surprise^2] + gamma^2 P Var.
 
 from typing import Any, Unpack
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxbellman.evaluation import call, certify, episodes, planning, tiles
-from jaxbellman.evaluation.call import Keywords, Settings
+from jaxbellman import inputs
+from jaxbellman.evaluation import call, certify, episodes, failure, planning, tiles
 from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.evaluation.result import Evaluation, Status
+from jaxbellman.evaluation.settings import Keywords, Settings
 from jaxbellman.model.chains import Values
 from jaxbellman.model.mdp import MDP
 from jaxbellman.numerics import float64
@@ -26,8 +26,8 @@ def return_variance(mdp: MDP, policy: Any, gamma: Any, **options: Unpack[Keyword
 
     A relative tolerance is relative to the second moment, the larger of the variance and v^2.
     """
-    rewards = jax.tree.leaves(mdp)[1] if isinstance(mdp, MDP) else None
-    return call.run(_compiled, mdp, policy, gamma, Settings(**options), rewards)
+    inputs.model(mdp)
+    return call.run(_compiled, mdp, policy, gamma, Settings(**options), mdp.reward_operand)
 
 
 def _compiled(context: Context, batch: Batch, rewards: Array) -> Members:
@@ -51,34 +51,22 @@ def _variance(context: Context, batch: Batch, rewards: Array) -> Members:
         2 * shift * jnp.sqrt(constant(surprises).max(axis=-1) + rounding) + shift**2 + rounding
     )
     error = spread.error + spread.horizon * passed_on
-    scale = jnp.maximum(spread.scale, mean.scale**2)
     worst = jnp.maximum(mean.status, spread.status)
-    missed = jnp.where(
-        (mean.status == Status.STEP_LIMIT) | (spread.status == Status.STEP_LIMIT),
-        Status.STEP_LIMIT,
-        Status.PRECISION_LIMIT,
+    out_of_steps = (mean.status == Status.STEP_LIMIT) & (worst < Status.INVALID_MODEL)
+    variance = spread._replace(
+        values=jnp.where(spread.values < 0, 0, spread.values),
+        error=error,
+        scale=jnp.maximum(spread.scale, mean.scale**2),
+        status=jnp.where(out_of_steps, Status.STEP_LIMIT, worst),
+        steps=mean.steps + spread.steps,
     )
-    met = (error <= atol + rtol * scale) & jnp.isfinite(error)
-    status = jnp.where(
-        worst >= Status.INVALID_MODEL, worst, jnp.where(met, Status.CONVERGED, missed)
-    )
-    values = jnp.where(spread.values < 0, 0, spread.values)
-    return spread._replace(
-        values=values, error=error, scale=scale, status=status, steps=mean.steps + spread.steps
-    )
+    return failure.judge(context, variance)
 
 
 def _squared_surprises(context: Context, batch: Batch, rewards: Array) -> tuple[Array, Array]:
     """E[surprise^2] [B, G, S] for the values in `batch.starts`, and a bound on its rounding."""
-    model, structure = context.model, context.structure
-    rewards = jnp.where(jnp.isfinite(rewards), rewards, 0).astype(float)
-    paid = model.storage.probabilities * (
-        structure.spread(rewards) if rewards.ndim == 2 else rewards
-    )
-    reward_squares = structure.sum_outcomes(
-        paid * (structure.spread(rewards) if rewards.ndim == 2 else rewards)
-    )
-    by_reward = structure.store(paid)
+    model = context.model
+    reward_squares, by_reward = context.structure.reward_moments(model, rewards)
     roundings = 4 * (certify.input_roundings(model) + model.storage.roundings(careful=False))
 
     def for_tile(tile: Batch) -> tuple[Values, Array]:
@@ -107,8 +95,4 @@ def _squared_surprises(context: Context, batch: Batch, rewards: Array) -> tuple[
         rounding = constant(roundings * UNIT_ROUNDOFF * size)
         return jnp.where(squares < 0, 0, squares), rounding
 
-    squares, rounding = tiles.map_tiles(
-        for_tile, tiles.to_tiles(batch, planning.tile_for_products(context, batch))
-    )
-    size = len(batch.gammas)
-    return tiles.from_tiles(squares, size), rounding.reshape(-1, rounding.shape[-1])[:size]
+    return tiles.over_tiles(for_tile, batch, planning.tile_for_products(context, batch))

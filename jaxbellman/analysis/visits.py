@@ -10,9 +10,9 @@ import numpy as np
 from jaxbellman import inputs
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.evaluation import call, episodes, tiles
-from jaxbellman.evaluation.call import Keywords, Settings
 from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.evaluation.result import Evaluation
+from jaxbellman.evaluation.settings import Keywords, Settings
 from jaxbellman.model import arguments
 from jaxbellman.model.mdp import MDP
 from jaxbellman.numerics import float64
@@ -28,7 +28,7 @@ def occupancy(mdp: MDP, policy: Any, gamma: Any, **options: Unpack[Keywords]) ->
 
 
 def _occupancy(context: Context, batch: Batch) -> Members:
-    model, xp = context.model, jnp if has_tracer(context) else np
+    model, xp = context.model, context.namespace
     sources = xp.broadcast_to(xp.asarray(model.initial), (len(batch.gammas), 1, model.n_states))
     members = episodes.solve(context, batch._replace(sources=sources))
     terminal = context.structure.terminal

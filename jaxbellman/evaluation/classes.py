@@ -9,7 +9,7 @@ import scipy.sparse.csgraph
 import scipy.sparse.linalg
 from jaxtyping import Bool, Float, Int
 
-from jaxbellman.model.structure import Structure
+from jaxbellman.model.structure import PairMatrix, Structure
 
 OPEN = 1.0  # in `limits`: the state has a finite value that must be solved for
 
@@ -26,18 +26,9 @@ class _Chains(NamedTuple):
 
 
 class Classes:
-    def __init__(
-        self, structure: Structure, probabilities: np.ndarray, policies: np.ndarray
-    ) -> None:
-        self._n_states, self._n_actions = n_states, n_actions = structure.available.shape
-        (outcomes,) = np.nonzero(probabilities.ravel() > 0)
-        state, action, next_state, done = structure.locate(outcomes)
-        pairs = state * n_actions + action
-        self._transitions = scipy.sparse.csr_array(
-            (probabilities.ravel()[outcomes[~done]], (pairs[~done], next_state[~done])),
-            (n_states * n_actions, n_states),
-        )
-        self._ends = np.bincount(pairs[done], minlength=n_states * n_actions)
+    def __init__(self, structure: Structure, matrix: PairMatrix, policies: np.ndarray) -> None:
+        self._n_states, self._n_actions = structure.available.shape
+        self._transitions, self._ends = matrix
         self._structure, self._policies = structure, policies
 
     def labels(self) -> Int[np.ndarray, "B S"]:
@@ -70,13 +61,10 @@ class Classes:
     def limits(
         self, rewards: Float[np.ndarray, "B S"], sizes: Float[np.ndarray, "B S"]
     ) -> Float[np.ndarray, "B S"]:
-        """Each state's undiscounted value where the classes settle it, or else `OPEN`.
-
-        A reward within rounding of 0, for terms as large as `sizes`, is 0.
-        """
+        """Each state's undiscounted value where the classes settle it, or else `OPEN`."""
         closed = self.labels() >= 0
         limits = np.where(closed, 0, OPEN)
-        rewards = np.where(np.abs(rewards) < _ROUNDING * sizes, 0, rewards)
+        rewards = without_rounding(rewards, sizes)
         (diverging,) = np.nonzero(((closed & (rewards != 0)) | ~np.isfinite(rewards)).any(axis=1))
         for members, matrix, labels in self._chains(diverging):
             upward, downward = _drifts(matrix, labels, rewards[members].ravel())
@@ -132,6 +120,11 @@ class Classes:
             yield _Chains(
                 members[first : first + at_once], matrix, np.where(leaks, -1, names)[labels]
             )
+
+
+def without_rounding(rewards: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """An expected reward within rounding of 0, for terms as large as `sizes`, is 0."""
+    return np.where(np.abs(rewards) < _ROUNDING * sizes, 0, rewards)
 
 
 def _drifts(matrix: Any, labels: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

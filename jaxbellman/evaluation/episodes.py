@@ -5,7 +5,7 @@ Cut off there, the chain ends for sure, and a first solve bounds how long that t
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,12 +15,14 @@ from jaxbellman.evaluation import linear
 from jaxbellman.evaluation.classes import OPEN, Classes
 from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.evaluation.result import Status
+from jaxbellman.model.structure import PairMatrix
 from jaxbellman.numerics import float64
 from jaxbellman.numerics.arrays import AnyArray, align, any_at_all, constant, has_tracer, namespace
 
 NEAR_ONE = 0.99999  # up to here, 1 / (1 - gamma) leaves room for the default tolerance
 
 _LENGTH_RESIDUAL = 0.02
+_PER_GAMMA = ("gammas", "sources", "starts")
 
 
 def solve(context: Context, batch: Batch) -> Members:
@@ -34,51 +36,78 @@ def solve(context: Context, batch: Batch) -> Members:
 
 
 def _solve_near_one(context: Context, batch: Batch) -> Members:
-    xp = namespace(*jax.tree.leaves(batch), context.tolerance)
-    is_one = batch.gammas == 1
-    column = xp.argmax(is_one, axis=1)[:, None, None]
-
-    def at_one(array: AnyArray) -> AnyArray:
-        if array is None or array.shape[1] == 1:
-            return array
-        return xp.take_along_axis(array, column, axis=1)
-
-    sources = at_one(batch.sources)
-    limits = _find_limits(context, batch.policies, sources)
-    acts = limits == OPEN
-    horizons, lengths = bound_lengths(context, batch.policies, acts)
-
-    if sources is not None:
-        sources = xp.where(acts[:, None], sources, 0)
-    gammas = xp.where(is_one.any(axis=1, keepdims=True), 1.0, np.nan)
-    ended = linear.solve(
-        context, Batch(batch.policies, gammas, sources, at_one(batch.starts), acts, horizons)
-    )
-    values = xp.where(acts[:, None], ended.values, limits[:, None])
-    initial = context.model.initial if has_tracer(values) else np.asarray(context.model.initial)
-    unbounded = xp.isinf(horizons)[:, None] & (ended.status < Status.INVALID_MODEL)
-    with np.errstate(invalid="ignore"):
-        returns = ended.returns + xp.where(acts | (initial == 0), 0, limits).sum(
-            axis=1, keepdims=True
-        )
-    ended = ended._replace(
-        values=xp.where(unbounded[..., None], np.nan, values),
-        returns=xp.where(unbounded, np.nan, returns),
-        error=xp.where(unbounded, np.inf, ended.error),
-        status=xp.where(unbounded, lengths.status, ended.status),
-        steps=ended.steps + lengths.steps,
-    )
+    xp, is_one = context.namespace, batch.gammas == 1
+    cut = _cut(context, batch)
+    ended = _solve_cut(context, batch, cut)
     if not has_tracer(is_one) and is_one.shape[1] == 1 and is_one.all():
         return ended
     discounted = batch._replace(
         gammas=xp.where(is_one, np.nan, batch.gammas),
-        horizons=xp.where(acts.all(axis=1), horizons, np.inf),
+        horizons=xp.where((cut.limits == OPEN).all(axis=1), cut.horizons, np.inf),
     )
     return jax.tree.map(
         lambda one, other: namespace(one, other).where(align(is_one, one), one, other),
         ended,
         linear.solve(context, discounted),
     )
+
+
+def solve_at_one(context: Context, batch: Batch) -> Members:
+    """Only the members whose gamma is 1 are of any use."""
+    return _solve_cut(context, batch, _cut(context, batch))
+
+
+class _Cut(NamedTuple):
+    """Each policy's chain, ended wherever its closed classes settle the value."""
+
+    limits: Float[AnyArray, "B S"]
+    horizons: Float[AnyArray, "B"]
+    lengths: Members
+
+
+def _cut(context: Context, batch: Batch) -> _Cut:
+    limits = _find_limits(context, batch.policies, _at_one(context, batch, batch.sources))
+    return _Cut(limits, *bound_lengths(context, batch.policies, limits == OPEN))
+
+
+def _solve_cut(context: Context, batch: Batch, cut: _Cut) -> Members:
+    xp, (limits, horizons, lengths) = context.namespace, cut
+    acts = limits == OPEN
+    whole = batch._replace(
+        gammas=xp.where(batch.gammas == 1, batch.gammas, np.nan),
+        sources=None if batch.sources is None else xp.where(acts[:, None], batch.sources, 0),
+        acts=acts,
+        horizons=horizons,
+    )
+    # All of a policy's members at 1 have the same values, but each has its own derivative.
+    one = whole._replace(
+        **{name: _at_one(context, batch, getattr(whole, name)) for name in _PER_GAMMA}
+    )
+    ended = linear.solve(context, one)
+    if context.is_staged:
+        values = xp.broadcast_to(ended.values, (*batch.gammas.shape, acts.shape[1]))
+        ended = linear.attach_derivative(context, whole, ended._replace(values=values))
+
+    unbounded = xp.isinf(horizons)[:, None] & (ended.status < Status.INVALID_MODEL)
+    values = namespace(ended.values).where(acts[:, None], ended.values, limits[:, None])
+    with np.errstate(invalid="ignore"):
+        settled = xp.where(acts | (xp.asarray(context.model.initial) == 0), 0, limits)
+        returns = ended.returns + settled.sum(axis=1, keepdims=True)
+    return ended._replace(
+        values=namespace(values).where(unbounded[..., None], np.nan, values),
+        returns=xp.where(unbounded, np.nan, returns),
+        error=xp.where(unbounded, np.inf, ended.error),
+        status=xp.where(unbounded, lengths.status, ended.status),
+        steps=ended.steps + lengths.steps,
+    )
+
+
+def _at_one(context: Context, batch: Batch, array: AnyArray) -> AnyArray:
+    """Of an array [B, #G, ...], the part for each policy's first gamma that is 1."""
+    if array is None or array.shape[1] == 1:
+        return array
+    xp = context.namespace
+    return xp.take_along_axis(array, align(xp.argmax(batch.gammas == 1, axis=1), array), axis=1)
 
 
 def bound_lengths(
@@ -88,7 +117,7 @@ def bound_lengths(
 
     If t - P t >= 1 - e everywhere, the true lengths are at most t / (1 - e).
     """
-    xp = namespace(policies, acts, context.tolerance)
+    xp = context.namespace
     ones = xp.ones(len(acts))
     # With a horizon of 1, the error bound is a bound on the residual.
     batch = Batch(
@@ -124,15 +153,26 @@ def _find_limits(context: Context, policies: AnyArray, sources: AnyArray | None)
 def ask_classes(
     question: Callable[..., np.ndarray], context: Context, policies: AnyArray, *arrays: AnyArray
 ) -> Float[AnyArray, "B S"]:
-    """`question(classes, *arrays)` on the host: at once, or from compiled code."""
+    """`question(classes, *arrays)` on the host."""
+
+    def answer(matrix: PairMatrix, policies: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
+        return question(Classes(structure, matrix, policies), *arrays)
+
     structure = context.structure
+    policies = policies.astype(float, copy=False) if policies.ndim == 3 else policies
+    return ask_host(answer, policies.shape[:2], context, policies, *arrays)
 
-    def answer(probabilities: np.ndarray, policies: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
-        return question(Classes(structure, probabilities, policies), *arrays).astype(float)
 
-    if policies.ndim == 3:
-        policies = policies.astype(float, copy=False)
-    given: Any = (context.model.storage.probabilities, policies, *arrays)
-    if not float64.is_traced(given):
-        return answer(*map(np.asarray, given))
-    return float64.on_host(answer, policies.shape[:2], *jax.lax.stop_gradient(given))
+def ask_host(
+    question: Callable[..., np.ndarray], shape: tuple[int, ...], context: Context, *arrays: AnyArray
+) -> AnyArray:
+    """`question(pair_matrix, *arrays)` as floats: at once, or from compiled code."""
+    structure, listing = context.structure, context.model.storage.listing()
+    n_listed = len(listing)
+
+    def answer(*given: np.ndarray) -> np.ndarray:
+        return question(structure.pair_matrix(*given[:n_listed]), *given[n_listed:]).astype(float)
+
+    if not context.is_staged:
+        return answer(*map(np.asarray, (*listing, *arrays)))
+    return float64.on_host(answer, shape, *jax.lax.stop_gradient((*listing, *arrays)))

@@ -4,9 +4,8 @@ from typing import Any
 
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.evaluation import call, episodes, finite
-from jaxbellman.evaluation.call import Settings
 from jaxbellman.evaluation.result import Evaluation
-from jaxbellman.model import arguments
+from jaxbellman.evaluation.settings import Settings
 from jaxbellman.model.mdp import MDP
 
 
@@ -44,5 +43,4 @@ def evaluate(
         return call.run(episodes.solve, mdp, policy, gamma, settings, starts=initial_values)
     if initial_values is not None or method not in ("auto", "sweeps"):
         raise InvalidInputError("a finite horizon takes neither initial_values nor a direct method")
-    horizon = arguments.count("horizon", horizon, least=0)
-    return call.run(finite.solve, mdp, policy, gamma, settings, label="sweeps", horizon=horizon)
+    return call.run(finite.solve, mdp, policy, gamma, settings, horizon=horizon)

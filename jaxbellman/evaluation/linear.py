@@ -16,7 +16,6 @@ from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.evaluation.result import Status
 from jaxbellman.evaluation.traced import solve_traced
 from jaxbellman.model.chains import Values
-from jaxbellman.numerics import float64
 from jaxbellman.numerics.arrays import constant
 from jaxbellman.operators import backup
 
@@ -24,7 +23,7 @@ _TANGENT_RTOL = 1e-8  # where the caller has given none
 
 
 def solve(context: Context, batch: Batch) -> Members:
-    if not float64.is_traced(context, batch):
+    if not context.is_staged:
         return solve_eagerly(context, batch)
     return attach_derivative(context, batch, solve_traced(*constant((context, batch))))
 

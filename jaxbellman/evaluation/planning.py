@@ -74,8 +74,11 @@ def for_backups(context: Context, batch: Batch) -> tuple[int, bool]:
     return tile_for_products(context, batch), False
 
 
-def form_for_products(context: Context, batch: Batch) -> ChainForm:
-    return candidates.sweeps(_job(context, batch.shape(context.options))).build().form
+def for_series(context: Context, batch: Batch) -> tuple[ChainForm, int]:
+    """The form and the tile for many products in a row."""
+    job = _job(context, batch.shape(context.options))
+    sweeps = candidates.sweeps(job)
+    return sweeps.build().form, job.tile(sweeps.floats, sweeps.least_tile)
 
 
 def _job(context: Context, shape: Shape) -> Job:

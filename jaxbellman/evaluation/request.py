@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Bool, Float, Int
 
+from jaxbellman.model.mdp import tables_of
 from jaxbellman.model.structure import Structure
 from jaxbellman.model.tables import Tables
-from jaxbellman.numerics.arrays import AnyArray, namespace, pytree, static
+from jaxbellman.numerics.arrays import AnyArray, has_tracer, namespace, pytree, static
 from jaxbellman.solvers.job import Shape
 
 
@@ -16,9 +17,12 @@ class Options:
     method: str
     device: Any
     throw: bool = True
+    traced: bool = False  # by the caller, so that a failure cannot be raised
+    narrow: bool = False  # the caller will get float32
     keep_on_device: bool = False  # values are to stay on a GPU
     transposed: bool = False  # solve x = source + gamma P_pi^T x instead
     repeats: int = 1  # how often each gamma comes in a row
+    horizon: int | None = None  # the steps whose rewards count, if not all do
     near_one: bool = False  # some gamma may be so near 1 that episode lengths are needed
 
 
@@ -30,6 +34,20 @@ class Context:
     tolerance: Float[AnyArray, "3"]  # rtol, atol and max_steps: one array is quicker to pass
     structure: Structure = static()
     options: Options = static()
+
+    @staticmethod
+    def of(operand: Any, tolerance: tuple[Any, ...], structure: Any, options: Options) -> "Context":
+        limits = namespace(*tolerance).array(tolerance, float)
+        return Context(tables_of(operand), limits, structure, options)
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether this is inside compiled code, be it the caller's or the library's own."""
+        return has_tracer(self.tolerance)
+
+    @property
+    def namespace(self) -> Any:
+        return namespace(self.tolerance)
 
     def with_options(self, **changes: Any) -> "Context":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))

@@ -1,5 +1,6 @@
 """Solve a batch in compiled code, one tile of policies at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,34 +26,25 @@ Summary = Float[Array, "B G 6"]  # the fields of `Members` after the values
 def solve_batch(
     model: Tables, plan: Plan, tolerance: Array, batch: Batch
 ) -> tuple[Float[Array, "B G S"], Summary]:
-    values, summary = solve_tiles(model, plan, tolerance, to_tiles(batch, plan.tile))
-    return from_tiles(values, len(batch.gammas)), summary[: len(batch.gammas)]
+    return over_tiles(functools.partial(_solve_tile, model, plan, tolerance), batch, plan.tile)
 
 
 def solve_tiles(
     model: Tables, plan: Plan, tolerance: Array, tiles: Batch
 ) -> tuple[Float[Array, "tiles S tile G"], Summary]:
     """The same from `to_tiles`, with the values left as the solvers have them."""
-    limits = Tolerance(tolerance[0], tolerance[1], tolerance[2].astype(jnp.int32))
-
-    def solve_tile(tile: Batch) -> tuple[Values, Summary]:
-        system, fault = read_system(model, tile, plan.transposed)
-        start = None if tile.starts is None else as_values(tile.starts)
-        (values, bound, steps), status = certify.solve(system, plan, limits, start)
-        chex.assert_shape(values, (model.n_states, *fault.shape))
-        returns = jnp.tensordot(model.initial, values, 1)
-        summary = [
-            returns,
-            bound.error,
-            bound.scale,
-            system.horizon,
-            jnp.where(fault, fault, status),
-            steps,
-        ]
-        return values, jnp.stack(summary, axis=-1)
-
-    values, summary = map_tiles(solve_tile, tiles)
+    values, summary = map_tiles(functools.partial(_solve_tile, model, plan, tolerance), tiles)
     return values, summary.reshape(-1, *summary.shape[2:])
+
+
+def _solve_tile(model: Tables, plan: Plan, tolerance: Array, tile: Batch) -> tuple[Values, Summary]:
+    limits = Tolerance(tolerance[0], tolerance[1], tolerance[2].astype(jnp.int32))
+    system, fault = read_system(model, tile, plan.transposed)
+    start = None if tile.starts is None else as_values(tile.starts)
+    (values, bound, steps), status = certify.solve(system, plan, limits, start)
+    chex.assert_shape(values, (model.n_states, *fault.shape))
+    returns, status = jnp.tensordot(model.initial, values, 1), jnp.where(fault, fault, status)
+    return values, jnp.stack([returns, bound.error, bound.scale, system.horizon, status, steps], -1)
 
 
 def read_system(model: Tables, tile: Batch, transposed: bool) -> tuple[System, Array]:
@@ -114,9 +106,15 @@ def to_tiles(batch: Any, tile: int) -> Any:
     return jax.tree.map(split, batch)
 
 
-def from_tiles(values: Float[Array, "tiles S tile G"], size: int) -> Float[Array, "B G S"]:
-    _, n_states, _, n_gammas = values.shape
-    return values.transpose(0, 2, 3, 1).reshape(-1, n_gammas, n_states)[:size]
+def over_tiles(
+    function: Callable[[Batch], tuple[Values, Array]], batch: Batch, tile: int
+) -> tuple[Float[Array, "B G S"], Float[Array, "B ..."]]:
+    """For a function that gives a tile's values, and figures for each of its policies."""
+    values, figures = map_tiles(function, to_tiles(batch, tile))
+    return tuple(  # pyright: ignore[reportReturnType]
+        part.reshape(-1, *part.shape[2:])[: len(batch.gammas)]
+        for part in (values.transpose(0, 2, 3, 1), figures)
+    )
 
 
 def map_tiles(function: Callable[[Any], Any], tiles: Any) -> Any:

@@ -80,7 +80,7 @@ def _from_array(array: np.ndarray, mdp: MDP) -> np.ndarray:
     array = array.astype(np.float32) if array.dtype == bool else array
     if not isinstance(array, np.memmap) or array.nbytes <= _MOST_BYTES_READ:
         array = np.array(array) if isinstance(array, np.memmap) else array
-        inputs.check_policies(mdp, array, batch)
+        inputs.check_policies(mdp, array)
     return array.reshape(-1, *array.shape[len(batch) :]) if len(batch) > 1 else array
 
 

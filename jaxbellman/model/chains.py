@@ -197,7 +197,7 @@ class MatrixForm(ChainForm):
     is_transposed: bool = static(default=False)
 
     def build(self, model: Tables, policy: Policy) -> MatrixChain:
-        transitions = model.storage.probabilities
+        (transitions,) = model.storage.listing()
         if isinstance(policy, Deterministic):
             return self._chain(policy.average(transitions).swapaxes(0, 1), 0)
         mixture = jnp.moveaxis(policy.probabilities, -1, 0)[..., None] * transitions
@@ -219,7 +219,8 @@ class EdgeForm(ChainForm):
     graph: Graph
 
     def build(self, model: Tables, policy: Policy) -> EdgeChain:
-        weights = model.storage.edge_weights(self.graph, policy.probabilities)
+        storage: Any = model.storage  # every storage whose structure has a graph can do this
+        weights = storage.edge_weights(self.graph, policy.probabilities)
         outcomes = self.graph.outcomes
         roundings = outcomes.roundings if outcomes else total_roundings(model.n_actions)
         return EdgeChain(self.graph, weights, self.graph.rows.fill(weights), roundings)

@@ -26,33 +26,6 @@ def assert_stochastic(
         ) from None
 
 
-def check_probabilities(structure: Structure, probabilities: np.ndarray) -> None:
-    wrong = ~((probabilities >= 0) & (probabilities < np.inf))
-    wrong &= structure.spread(structure.available)
-    _refuse_outcomes(structure, wrong, "probability", probabilities, "finite and at least 0")
-    with np.errstate(invalid="ignore", over="ignore"):
-        sums = np.where(structure.available, structure.sum_outcomes(probabilities), 1)
-    assert_stochastic(
-        sums,
-        structure.tolerance,
-        lambda pair: f"the probabilities of {structure.place(*pair)}",
-        " Pass normalize=True to rescale rows. Missing mass never ends an episode: use done= or "
-        "terminal= for that, and available= for an action that cannot be taken.",
-    )
-
-
-def check_rewards(structure: Structure, rewards: np.ndarray) -> None:
-    rule = "finite, or -inf for an action that cannot be taken"
-    wrong = ~np.isfinite(rewards)
-    if rewards.ndim != 2:
-        _refuse_outcomes(structure, wrong, "reward", rewards, rule)
-    elif (wrong := wrong & structure.available).any():
-        pair = first(wrong)
-        raise InvalidInputError(
-            f"the reward of {structure.place(*pair)} is {rewards[pair]}; it must be {rule}"
-        )
-
-
 def check_initial(structure: Structure, initial: np.ndarray) -> None:
     refuse_any(~(initial >= 0), "initial", initial, "a probability must be at least 0")
     assert_stochastic(
@@ -117,15 +90,3 @@ def assert_stochastic_chains(
         check_policy(structure, np.asarray(policies[member])[None], member, shape)
         name = subscript("policy", tuple(map(int, np.unravel_index(member, shape))))
         raise InvalidInputError(f"the rows of P_pi for {name} do not sum to 1") from None
-
-
-def _refuse_outcomes(
-    structure: Structure, wrong: np.ndarray, name: str, array: np.ndarray, rule: str
-) -> None:
-    if wrong.any():
-        outcome = np.argmax(wrong)
-        state, action, next_state, _ = map(int, structure.locate(np.asarray(outcome)))
-        raise InvalidInputError(
-            f"the {name} of {structure.place(state, action)}, next {structure.place(next_state)} "
-            f"is {array.flat[outcome]}; it must be {rule}"
-        )

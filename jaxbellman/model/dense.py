@@ -10,8 +10,8 @@ from jaxtyping import Float
 from jaxbellman.model.chains import ChainForm, MatrixForm, MixedForm
 from jaxbellman.model.flows import DenseFlowForm
 from jaxbellman.model.graph import Graph
-from jaxbellman.model.structure import Structure
-from jaxbellman.numerics.arrays import AnyArray, pytree, total, total_roundings
+from jaxbellman.model.listed import ListedStructure
+from jaxbellman.numerics.arrays import AnyArray, namespace, pytree, total, total_roundings
 from jaxbellman.numerics.blocked import blocked_product, blocked_roundings
 
 _MOST_STATES_WITH_GRAPH = 128
@@ -20,6 +20,9 @@ _MOST_STATES_WITH_GRAPH = 128
 @pytree
 class DenseStorage:
     probabilities: Float[AnyArray, "S A S"]
+
+    def listing(self) -> tuple[AnyArray, ...]:
+        return (self.probabilities,)
 
     def expect(self, values: AnyArray, careful: bool = False) -> AnyArray:
         n_states, n_actions, _ = self.probabilities.shape
@@ -41,7 +44,7 @@ class DenseStorage:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class DenseStructure(Structure):
+class DenseStructure(ListedStructure):
     """Every state is an outcome of every pair."""
 
     def sum_outcomes(self, per_outcome: AnyArray) -> AnyArray:
@@ -50,9 +53,13 @@ class DenseStructure(Structure):
     def spread(self, per_pair: AnyArray) -> AnyArray:
         return per_pair[..., None]
 
-    def locate(self, outcomes: np.ndarray) -> tuple[np.ndarray, ...]:
-        shape = (self.n_states, self.n_actions, self.n_states)
-        return *np.unravel_index(outcomes, shape), np.zeros(np.shape(outcomes), bool)
+    def locate(self, outcomes: AnyArray) -> tuple[AnyArray, ...]:
+        pairs, next_states = divmod(outcomes, self.n_states)
+        done = namespace(outcomes).zeros(np.shape(outcomes), bool)
+        return *divmod(pairs, self.n_actions), next_states, done
+
+    def outcome_counts(self) -> np.ndarray:
+        return np.full(self.available.size, self.n_states)
 
     def store(self, probabilities: AnyArray) -> DenseStorage:
         return DenseStorage(probabilities)

@@ -1,12 +1,13 @@
 """The transpose of P_pi, never formed: mass is split by the policy, then moved to successors."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxbellman.model.chains import Chain, ChainForm, Values, Work
+from jaxbellman.model.chains import Chain, ChainForm, MixedChain, MixedForm, Values, Work
 from jaxbellman.model.policy import Policy
 from jaxbellman.model.tables import Tables
-from jaxbellman.numerics.arrays import pytree, static
+from jaxbellman.numerics.arrays import constant, pytree, static
 from jaxbellman.numerics.blocked import blocked_product, blocked_roundings
 from jaxbellman.numerics.sparse_rows import Pattern, SparseRows
 
@@ -47,9 +48,8 @@ class DenseFlowForm(ChainForm):
     multiplied: int = static()
 
     def build(self, model: Tables, policy: Policy) -> DenseFlow:
-        return DenseFlow(
-            model.storage.probabilities.reshape(-1, model.n_states), policy.probabilities
-        )
+        (transitions,) = model.storage.listing()
+        return DenseFlow(transitions.reshape(-1, model.n_states), policy.probabilities)
 
     @property
     def work(self) -> Work:
@@ -61,8 +61,35 @@ class SparseFlowForm(ChainForm):
     arrivals: Pattern  # its entries are the outcomes that do not end the episode
 
     def build(self, model: Tables, policy: Policy) -> SparseFlow:
-        return SparseFlow(self.arrivals.fill(model.storage.probabilities), policy.probabilities)
+        return SparseFlow(self.arrivals.fill(*model.storage.listing()), policy.probabilities)
 
     @property
     def work(self) -> Work:
         return Work(gathered=self.arrivals.n_slots)
+
+
+@pytree
+class DerivedFlow(Chain):
+    """JAX's own transpose of the forward product, for a storage that lists nothing."""
+
+    forward: MixedChain
+    most_incoming: int = static()
+
+    def expect(self, values: Values, careful: bool = False) -> Values:
+        return jax.vjp(self.forward.expect, constant(values))[1](values)[0]
+
+    def roundings(self, careful: bool = False) -> int:
+        return self.most_incoming + self.forward.roundings()
+
+
+@pytree
+class DerivedFlowForm(ChainForm):
+    forward: MixedForm
+    most_incoming: int = static()
+
+    def build(self, model: Tables, policy: Policy) -> Chain:
+        return DerivedFlow(self.forward.build(model, policy), self.most_incoming)
+
+    @property
+    def work(self) -> Work:
+        return self.forward.work

@@ -2,38 +2,73 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jaxtyping import Array
 
 from jaxbellman.errors import InvalidInputError
-from jaxbellman.model import building, checks
-from jaxbellman.model.arguments import first
-from jaxbellman.model.building import Options, Parts
-from jaxbellman.model.chains import Chain, ChainForm, MixedChain, MixedForm, Values, Work
-from jaxbellman.model.policy import Policy
+from jaxbellman.model.arguments import refuse_any
+from jaxbellman.model.chains import ChainForm, MixedForm
+from jaxbellman.model.flows import DerivedFlowForm
 from jaxbellman.model.sparse import SparseStorage
-from jaxbellman.model.structure import Structure
-from jaxbellman.model.tables import Tables
-from jaxbellman.numerics.arrays import AnyArray, constant, has_tracer, pytree, static, total
+from jaxbellman.model.structure import PairMatrix, Sampler, Step, Storage, Structure, Transitions
+from jaxbellman.model.tables import Tables, is_stochastic
+from jaxbellman.numerics import memory
+from jaxbellman.numerics.arrays import (
+    AnyArray,
+    constant,
+    has_tracer,
+    namespace,
+    pytree,
+    static,
+    total,
+)
 from jaxbellman.numerics.sparse_rows import SparseRows
 
-Step = Callable[[Array, Array, Array], tuple[Any, Any, Any, Any]]
+StepFunction = Callable[[Array, Array, Array], tuple[Any, Any, Any, Any]]
 
-MOST_STORED = 20_000_000  # outcomes, which take about 2 GB while they are being stored
+MOST_LISTED = 200_000_000  # outcomes: the analysis of their graph takes about 50 bytes for each
 _OUTCOMES_AT_ONCE = 1 << 17
+
+
+class Outcomes(NamedTuple):
+    """Each [..., K]."""
+
+    next_states: AnyArray
+    probabilities: AnyArray
+    rewards: AnyArray
+    done: AnyArray
+
+    def normalised(self, available: AnyArray, expected_rewards: AnyArray = None) -> "Outcomes":
+        """With zeros where it cannot happen, and rewards shifted to the given mean, if any."""
+        xp, last = namespace(*self, available), self.probabilities.ndim - 1
+        used = available[..., None] & (self.probabilities > 0)
+        weights = xp.where(used, self.probabilities.astype(xp.float64), 0)
+        sums = total(weights, last)[..., None]
+        weights, rewards = weights / xp.where(sums > 0, sums, 1), xp.where(used, self.rewards, 0)
+        if expected_rewards is not None:
+            shift = expected_rewards - total(weights * rewards, last)
+            is_rounding = abs(shift) < 1e-13 * total(weights * abs(rewards), last)
+            rewards = rewards + (shift - constant(shift * is_rounding))[..., None]
+        next_states = xp.where(used, self.next_states, 0).astype(xp.int32)
+        return Outcomes(next_states, weights, rewards, self.done != 0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Dynamics:
-    step: Step
+    step: StepFunction
     n_states: int
     n_actions: int
     n_outcomes: int
+
+    @property
+    def size(self) -> int:
+        return self.n_states * self.n_actions * self.n_outcomes
 
     @property
     def block(self) -> int:
@@ -44,218 +79,173 @@ class Dynamics:
         """Of blocks that cover the states. The last overlaps the one before."""
         return np.minimum(np.arange(0, self.n_states, self.block), self.n_states - self.block)
 
-    def outcomes(self, start: Any, count: int) -> tuple[Array, ...]:
-        """Next states, probabilities, rewards and done flags, each [count, A, K]."""
-
-        def one(*indices: Array) -> tuple[Array, ...]:
-            outcome = self.step(*indices)
+    def of_pair(self, state: Array, action: Array) -> Outcomes:
+        def one(index: Array) -> Outcomes:
+            outcome = self.step(state, action, index)
             if not isinstance(outcome, tuple | list) or list(map(np.shape, outcome)) != [()] * 4:
                 raise InvalidInputError(
                     "step must return four numbers: (next_state, probability, reward, done)"
                 )
-            return tuple(map(jnp.asarray, outcome))
+            return Outcomes(*map(jnp.asarray, outcome))
 
-        over_outcomes = jax.vmap(one, (None, None, 0))
-        over_all = jax.vmap(jax.vmap(over_outcomes, (None, 0, None)), (0, None, None))
         try:
-            return over_all(
-                start + jnp.arange(count), jnp.arange(self.n_actions), jnp.arange(self.n_outcomes)
-            )
+            return jax.vmap(one)(jnp.arange(self.n_outcomes))
         except jax.errors.JAXTypeError as error:
             raise InvalidInputError(
                 "step is called with JAX tracers: write it with jax.numpy, and jnp.where for `if`"
             ) from error
+
+    def of_states(self, start: Any, count: int) -> Outcomes:
+        over_pairs = jax.vmap(jax.vmap(self.of_pair, (None, 0)), (0, None))
+        return over_pairs(start + jnp.arange(count), jnp.arange(self.n_actions))
+
+    def blocks(self) -> Iterator[tuple[slice, Outcomes]]:
+        """All outcomes on the host, for one slice of the states after another."""
+        compiled = jax.jit(functools.partial(self.of_states, count=self.block))
+        for index, start in enumerate(map(int, self.starts)):
+            with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+                outcomes = compiled(start)
+            first = index * self.block
+            new = (np.asarray(part)[first - start :] for part in outcomes)
+            yield slice(first, start + self.block), Outcomes(*new)
 
 
 @pytree
 class FunctionStorage:
     available: AnyArray
     dynamics: Dynamics = static()
+    rewards: AnyArray = None  # if these expected ones are given, `expect` is weighted by rewards
 
-    @property
-    def probabilities(self) -> NoReturn:
-        _refuse()
+    def listing(self) -> tuple[AnyArray, ...]:
+        """Next states, with -1 where the episode ends, and probabilities."""
+        return self.by_blocks(
+            lambda block, _: (jnp.where(block.done, -1, block.next_states), block.probabilities)
+        )
 
     def expect(self, values: AnyArray, careful: bool = False) -> AnyArray:
-        return self._by_blocks(lambda block, _: block.expect(values))
+        return self.by_blocks(lambda block, _: self._stored(block).expect(values))
 
     def expect_under(self, policy: AnyArray, values: AnyArray, careful: bool) -> AnyArray:
-        return self._by_blocks(lambda block, cut: block.expect_under(cut(policy), values, careful))
-
-    def edge_weights(self, graph: Any, policy: AnyArray) -> NoReturn:
-        _refuse()
+        return self.by_blocks(
+            lambda block, cut: self._stored(block).expect_under(cut(policy), values, careful)
+        )
 
     def roundings(self, careful: bool) -> int:
         return self.dynamics.n_outcomes + 1
 
-    def block(self, start: Array) -> tuple[SparseStorage, Callable[[Array], Array]]:
-        """The rows of a block of states, and the function that cuts the same from an array."""
+    def by_blocks(self, compute: Callable[[Outcomes, Callable[[Array], Array]], Any]) -> Any:
+        """Join `compute(outcomes, cut)` over blocks of states; `cut` takes those from an array."""
         dynamics = self.dynamics
-        cut = functools.partial(
-            jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=dynamics.block
+
+        def for_block(start: Array) -> Any:
+            def cut(array: Array) -> Array:
+                return jax.lax.dynamic_slice_in_dim(array, start, dynamics.block)
+
+            masks = jax.tree.map(cut, (self.available, self.rewards))
+            return compute(dynamics.of_states(start, dynamics.block).normalised(*masks), cut)
+
+        def write(whole: Any, start: Array) -> tuple[Any, None]:
+            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            return jax.tree.map(put, whole, for_block(start)), None
+
+        zeros = jax.tree.map(
+            lambda part: jnp.zeros((dynamics.n_states, *part.shape[1:]), part.dtype),
+            jax.eval_shape(for_block, 0),
         )
-        next_states, probabilities, _, done = dynamics.outcomes(start, dynamics.block)
-        probabilities = probabilities.astype(jnp.float64)
-        used = cut(self.available)[..., None] & (probabilities > 0) & (done == 0)
-        weights = jnp.where(used, probabilities / total(probabilities, axis=2)[..., None], 0)
-        columns = jnp.where(used, next_states, 0).astype(jnp.int32)
-        flat = (-1, dynamics.n_outcomes)
-        rows = SparseRows(columns.reshape(flat), weights.reshape(flat))
-        return SparseStorage(None, rows, dynamics.n_actions), cut
+        return jax.lax.scan(write, zeros, jnp.asarray(dynamics.starts))[0]
 
-    def _by_blocks(self, compute: Callable[..., Array]) -> Array:
-        def write(result: Array, start: Array) -> tuple[Array, None]:
-            return jax.lax.dynamic_update_slice_in_dim(
-                result, compute(*self.block(start)), start, 0
-            ), None
-
-        shape = jax.eval_shape(lambda start: compute(*self.block(start)), 0).shape
-        return jax.lax.scan(
-            write,
-            jnp.zeros((self.dynamics.n_states, *shape[1:])),
-            jnp.asarray(self.dynamics.starts),
-        )[0]
-
-
-@pytree
-class FunctionFlowChain(Chain):
-    forward: MixedChain
-    most_incoming: int = static()
-
-    def expect(self, values: Values, careful: bool = False) -> Values:
-        return jax.vjp(self.forward.expect, constant(values))[1](values)[0]
-
-    def roundings(self, careful: bool = False) -> int:
-        return self.most_incoming + self.forward.roundings()
-
-
-@pytree
-class FunctionFlowForm(ChainForm):
-    forward: MixedForm
-    most_incoming: int = static()
-
-    def build(self, model: Tables, policy: Policy) -> Chain:
-        return FunctionFlowChain(self.forward.build(model, policy), self.most_incoming)
-
-    @property
-    def work(self) -> Work:
-        return self.forward.work
+    def _stored(self, block: Outcomes) -> SparseStorage:
+        weights = jnp.where(block.done, 0, block.probabilities)
+        weights = weights if self.rewards is None else weights * block.rewards
+        flat = (-1, self.dynamics.n_outcomes)
+        rows = SparseRows(block.next_states.reshape(flat), weights.reshape(flat))
+        return SparseStorage(None, rows, self.dynamics.n_actions)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FunctionStructure(Structure):
+    """Its rewards are the expected ones. In place of probabilities it has their magnitudes."""
+
     dynamics: Dynamics
     has_done: bool
     most_incoming: int
-    is_listed = False
 
-    def tabulate(self, magnitudes: AnyArray, rewards: AnyArray, initial: AnyArray) -> Tables:
-        """The model's leaves are the expected absolute rewards and the expected rewards."""
+    def check(self, probabilities: AnyArray, rewards: AnyArray) -> None:
+        if not has_tracer(rewards):
+            refuse_any(~np.isfinite(rewards), "rewards", rewards, "it must be finite")
+
+    def tabulate(self, probabilities: AnyArray, rewards: AnyArray, initial: AnyArray) -> Tables:
+        xp = namespace(probabilities, rewards, initial)
+        valid = xp.isfinite(rewards).all() & (initial >= 0).all()
         return Tables(
             storage=FunctionStorage(self.available, self.dynamics),
             rewards=rewards,
-            magnitudes=magnitudes,
+            magnitudes=xp.maximum(probabilities, abs(rewards)),
             row_sums=self.available,  # rows are normalised as they are computed
             available=self.available,
             live=~self.terminal,
-            initial=initial,
-            valid=np.True_,
-            roundings=2 * self.sum_roundings + 2,
+            initial=initial / constant(initial.sum()),
+            valid=xp.asarray(valid & is_stochastic(initial.sum(), self.tolerance)),
+            roundings=2 * self.dynamics.n_outcomes + 2,
             can_end=self.can_end,
         )
 
+    def tidy(self, tables: Tables, rewards: AnyArray) -> tuple[AnyArray, AnyArray]:
+        return tables.magnitudes, tables.rewards
+
+    def transitions(self, probabilities: np.ndarray, rewards: np.ndarray) -> Transitions:
+        size = self.dynamics.size
+        memory.require(80 * size, f"A list of {size:,} outcomes", "Keep the model as a function.")
+        parts = []
+        for block, given in self.dynamics.blocks():
+            outcomes = given.normalised(self.available[block], rewards[block])
+            state, action, _ = index = np.nonzero(outcomes.probabilities)
+            parts.append((block.start + state, action, *(part[index] for part in outcomes)))
+        return Transitions(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def pair_matrix(self, *listing: np.ndarray) -> PairMatrix:
+        next_states, weights = (part.reshape(self.available.size, -1) for part in listing)
+        goes_on = (weights > 0) & (next_states >= 0)
+        starts = np.pad(goes_on.sum(axis=1).cumsum(dtype=np.int32), (1, 0))
+        steps = scipy.sparse.csr_array(
+            (weights[goes_on], next_states[goes_on], starts), (len(weights), self.n_states)
+        )
+        return PairMatrix(steps, ((weights > 0) & ~goes_on).any(axis=1))
+
+    def sampler(self, model: Tables, rewards: AnyArray) -> Sampler:
+        def sample(state: Array, action: Array, chance: Array) -> tuple[Array, ...]:
+            given = self.dynamics.of_pair(state.astype(int), action.astype(int))
+            outcomes = given.normalised(model.available[state, action], rewards[state, action])
+            running_sum = jnp.cumsum(outcomes.probabilities)
+            index = jnp.argmax(running_sum > chance * running_sum[-1])
+            return outcomes.next_states[index], outcomes.rewards[index], outcomes.done[index]
+
+        return lambda *arrays: Step(*jnp.vectorize(sample)(*arrays))
+
+    def reward_moments(self, model: Tables, rewards: AnyArray) -> tuple[AnyArray, Storage]:
+        weighted = FunctionStorage(model.available, self.dynamics, rewards)
+        squares = weighted.by_blocks(
+            lambda block, _: total(block.probabilities * block.rewards**2, axis=2)
+        )
+        return squares, weighted
+
     def mixed_form(self) -> MixedForm:
-        return MixedForm(gathered=self.available.size * self.dynamics.n_outcomes, multiplied=0)
+        return MixedForm(gathered=self.dynamics.size, multiplied=0)
 
     def flow_form(self) -> ChainForm:
-        return FunctionFlowForm(self.mixed_form(), self.most_incoming)
+        return DerivedFlowForm(self.mixed_form(), self.most_incoming)
 
     def explicit_form(self, deterministic: bool) -> None:
         return None
-
-    def _listed(self, *_: Any) -> NoReturn:
-        _refuse()
-
-    sum_outcomes = spread = locate = store = _listed  # pyright: ignore[reportAssignmentType]
 
     @property
     def graph(self) -> None:
         return None
 
     @property
-    def sum_roundings(self) -> int:
-        return self.dynamics.n_outcomes
+    def can_list(self) -> bool:
+        return self.dynamics.size <= MOST_LISTED
 
     @property
     def can_end(self) -> bool:
         return super().can_end or self.has_done
-
-
-def _refuse() -> NoReturn:
-    raise InvalidInputError(
-        "This needs the model's transitions listed, but a function with over "
-        f"{MOST_STORED:,} outcomes is never stored. Discounted values, operators, occupancy and "
-        "control do work."
-    )
-
-
-def from_function(dynamics: Dynamics, options: Options) -> Parts:
-    if dynamics.n_states * dynamics.n_actions * dynamics.n_outcomes <= MOST_STORED:
-        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-            next_states, probabilities, rewards, done = (
-                part if has_tracer(part) else np.asarray(part)
-                for part in dynamics.outcomes(0, dynamics.n_states)
-            )
-        return building.from_successors(next_states, probabilities, rewards, done, options)
-    return _survey(dynamics, options)
-
-
-def _survey(dynamics: Dynamics, options: Options) -> Parts:
-    """Check every outcome once, and keep only what belongs to each pair."""
-    fields, initial = building.read_options(
-        dynamics.n_states, dynamics.n_actions, np.float64, options
-    )
-    available, incoming, has_done = (
-        fields["available"],
-        np.zeros(dynamics.n_states, np.int32),
-        False,
-    )
-    rewards, magnitudes = np.zeros(available.shape), np.zeros(available.shape)
-    outcomes = jax.jit(functools.partial(dynamics.outcomes, count=dynamics.block))
-    for start in map(int, dynamics.starts):
-        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-            next_states, chances, pays, done = map(np.asarray, outcomes(start))
-        block = slice(start, start + dynamics.block)
-        available[block] &= ~total(np.isneginf(pays) & (chances > 0), axis=2).astype(bool)
-        used = available[block, :, None] & (chances != 0)
-        chances, pays = np.where(used, chances, 0.0), np.where(used, pays, 0.0)
-        outside = (
-            (next_states < 0)
-            | (next_states >= dynamics.n_states)
-            | (next_states != np.floor(next_states))
-        )
-        wrong = used & (outside | ~(chances > 0) | ~np.isfinite(pays))
-        if wrong.any():
-            state, action, outcome = index = first(wrong)
-            raise InvalidInputError(
-                f"step({start + state}, {action}, {outcome}) gives next state "
-                f"{next_states[index]}, probability {chances[index]} and reward {pays[index]}; "
-                "one of them is out of range"
-            )
-        sums = np.where(available[block], total(chances, axis=2), 1)
-        checks.assert_stochastic(
-            sums,
-            fields["tolerance"],
-            lambda pair, start=start: (
-                f"the probabilities of state {start + pair[0]}, action {pair[1]}"
-            ),
-        )
-        rewards[block], magnitudes[block] = (
-            total(chances * x, axis=2) / sums for x in (pays, np.abs(pays))
-        )
-        np.add.at(incoming, next_states[used].astype(int), np.int32(1))
-        has_done |= bool(done[used].any())
-    structure = FunctionStructure(
-        **fields, dynamics=dynamics, has_done=has_done, most_incoming=int(incoming.max())
-    )
-    return Parts(structure, magnitudes, rewards, initial)

@@ -5,30 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxbellman.errors import InvalidInputError
-from jaxbellman.model import arguments, building, checks, function
+from jaxbellman.model import arguments, building, checks, survey
 from jaxbellman.model.building import Options, Parts
-from jaxbellman.model.structure import Structure
-from jaxbellman.model.tables import Tables, tabulate
+from jaxbellman.model.function import Dynamics, StepFunction
+from jaxbellman.model.structure import Structure, Transitions
+from jaxbellman.model.tables import Tables
 from jaxbellman.numerics import float64
 from jaxbellman.numerics.arrays import AnyArray, has_tracer, pytree, static
-
-
-class Transitions(NamedTuple):
-    """A model's outcomes, as the columns that `MDP.from_transitions` takes."""
-
-    state: np.ndarray
-    action: np.ndarray
-    next_state: np.ndarray
-    probability: np.ndarray
-    reward: np.ndarray
-    done: np.ndarray
 
 
 @pytree
@@ -99,7 +89,7 @@ class MDP:
 
     @staticmethod
     def from_function(
-        step: function.Step,
+        step: StepFunction,
         n_states: int,
         n_actions: int,
         n_outcomes: int,
@@ -110,8 +100,8 @@ class MDP:
         With over 20 million outcomes, they are computed when needed rather than stored.
         """
         sizes = {"n_states": n_states, "n_actions": n_actions, "n_outcomes": n_outcomes}
-        dynamics = function.Dynamics(step, *(arguments.count(*size) for size in sizes.items()))
-        return _finish(function.from_function(dynamics, options))
+        dynamics = Dynamics(step, *(arguments.count(*size) for size in sizes.items()))
+        return _finish(survey.from_function(dynamics, options))
 
     @property
     def n_states(self) -> int:
@@ -144,11 +134,12 @@ class MDP:
 
     def transitions(self) -> Transitions:
         """Every outcome that can happen, ordered by state and action."""
-        probabilities, rewards = np.asarray(self._probabilities), np.asarray(self._rewards)
-        outcomes = np.flatnonzero(probabilities)
-        state, action, next_state, done = self.structure.locate(outcomes)
-        reward = rewards[state, action] if rewards.ndim == 2 else rewards.flat[outcomes]
-        return Transitions(state, action, next_state, probabilities.flat[outcomes], reward, done)
+        return self.structure.transitions(*map(np.asarray, (self._probabilities, self._rewards)))
+
+    @property
+    def reward_operand(self) -> AnyArray:
+        """The rewards of single outcomes, where tables would not do, for compiled code."""
+        return self._rewards
 
     @functools.cached_property
     def operand(self) -> MDP | Tables:
@@ -170,10 +161,7 @@ class MDP:
 def tables_of(operand: MDP | Tables) -> Tables:
     if isinstance(operand, Tables):
         return operand
-    structure, leaves = operand.structure, jax.tree.leaves(operand)
-    if isinstance(structure, function.FunctionStructure):
-        return structure.tabulate(*leaves)
-    return tabulate(structure, *leaves)
+    return operand.structure.tabulate(*jax.tree.leaves(operand))
 
 
 def stack(models: Sequence[MDP]) -> MDP:
@@ -192,7 +180,7 @@ def stack(models: Sequence[MDP]) -> MDP:
     return float64.to_device(jax.tree.map(lambda *leaves: np.stack(leaves), *models))
 
 
-def _restore(structure: Structure, *leaves: np.ndarray) -> MDP:
+def _restore(structure: Structure, *leaves: AnyArray) -> MDP:
     probabilities, rewards, initial = float64.to_device(leaves)
     return MDP(probabilities, rewards, initial, structure)
 
@@ -200,27 +188,18 @@ def _restore(structure: Structure, *leaves: np.ndarray) -> MDP:
 def _finish(parts: Parts) -> MDP:
     """Check whatever is concrete. If all of it is, normalise it and keep its tables."""
     structure, *leaves = parts
-    if leaves[2].shape != (structure.n_states,):
-        raise InvalidInputError("this is a stack of models: evaluate it under jax.vmap")
     leaves = [leaf if has_tracer(leaf) else np.asarray(leaf, np.float64) for leaf in leaves]
+    probabilities, rewards, initial = leaves
+    if initial.shape != (structure.n_states,):
+        raise InvalidInputError("this is a stack of models: evaluate it under jax.vmap")
     checks.check_every_state_acts(structure)
-    if isinstance(structure, function.FunctionStructure):
-        checks.check_initial(structure, leaves[2])
-        mdp = _restore(structure, *leaves[:2], leaves[2] / leaves[2].sum())
-        vars(mdp)["operand"] = float64.to_device(tables_of(mdp))
-        return mdp
-    for check, leaf in zip(
-        (checks.check_probabilities, checks.check_rewards, checks.check_initial),
-        leaves,
-        strict=True,
-    ):
-        if not has_tracer(leaf):
-            check(structure, leaf)
+    structure.check(probabilities, rewards)
+    if not has_tracer(initial):
+        checks.check_initial(structure, initial)
     if has_tracer(leaves):
         # Copies, because a device may share memory with an array that the caller still holds.
         return _restore(structure, *(leaf if has_tracer(leaf) else leaf.copy() for leaf in leaves))
-    tables = float64.to_device(tabulate(structure, *leaves))
-    rewards = tables.rewards if leaves[1].ndim == 2 else float64.to_device(leaves[1].copy())
-    mdp = MDP(tables.storage.probabilities, rewards, tables.initial, structure)
+    tables = float64.to_device(structure.tabulate(*leaves))
+    mdp = _restore(structure, *structure.tidy(tables, rewards), tables.initial)
     vars(mdp)["operand"] = tables
     return mdp

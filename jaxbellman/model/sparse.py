@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from jaxbellman.model.chains import ChainForm, EdgeForm, MixedForm, SelectedForm
 from jaxbellman.model.flows import SparseFlowForm
 from jaxbellman.model.graph import Graph
-from jaxbellman.model.structure import Structure
+from jaxbellman.model.listed import ListedStructure
 from jaxbellman.numerics.arrays import AnyArray, namespace, pytree, static, take, total
 from jaxbellman.numerics.sparse_rows import Pattern, SparseRows
 
@@ -21,6 +21,9 @@ class SparseStorage:
     probabilities: Float[AnyArray, "N"]  # of each outcome
     rows: SparseRows  # pairs by states, without the outcomes that end the episode
     n_actions: int = static()
+
+    def listing(self) -> tuple[AnyArray, ...]:
+        return (self.probabilities,)
 
     def expect(self, values: AnyArray, careful: bool = False) -> AnyArray:
         return (self.rows @ values).reshape(-1, self.n_actions, *values.shape[1:])
@@ -51,7 +54,7 @@ class SparseStorage:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class SparseStructure(Structure):
+class SparseStructure(ListedStructure):
     """Outcomes are ordered by pair. Two of one pair may lead to the same state."""
 
     pairs: Int[np.ndarray, "N"]  # state * n_actions + action
@@ -60,7 +63,7 @@ class SparseStructure(Structure):
 
     @functools.cached_property
     def pattern(self) -> Pattern:
-        return Pattern.of(np.bincount(self.pairs, minlength=self.available.size), self.next_states)
+        return Pattern.of(self.outcome_counts(), self.next_states)
 
     def sum_outcomes(self, per_outcome: AnyArray) -> AnyArray:
         return self.pattern.fill(per_outcome).row_sums().reshape(self.available.shape)
@@ -68,9 +71,14 @@ class SparseStructure(Structure):
     def spread(self, per_pair: AnyArray) -> AnyArray:
         return take(per_pair.reshape(-1), self.pairs)
 
-    def locate(self, outcomes: np.ndarray) -> tuple[np.ndarray, ...]:
-        states, actions = np.divmod(self.pairs[outcomes], self.n_actions)
-        return states, actions, self.next_states[outcomes], self.done[outcomes]
+    def locate(self, outcomes: AnyArray) -> tuple[AnyArray, ...]:
+        pairs, next_states, done = (
+            take(column, outcomes) for column in (self.pairs, self.next_states, self.done)
+        )
+        return *divmod(pairs, self.n_actions), next_states, done
+
+    def outcome_counts(self) -> np.ndarray:
+        return np.bincount(self.pairs, minlength=self.available.size)
 
     def store(self, probabilities: AnyArray) -> SparseStorage:
         continuing = namespace(probabilities).where(self.done, 0, probabilities)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Bool
@@ -15,14 +16,41 @@ from jaxbellman.numerics.arrays import AnyArray
 if TYPE_CHECKING:
     from jaxbellman.model.chains import ChainForm
     from jaxbellman.model.graph import Graph
+    from jaxbellman.model.tables import Tables
+
+
+class Transitions(NamedTuple):
+    """A model's outcomes, as the columns that `MDP.from_transitions` takes."""
+
+    state: np.ndarray
+    action: np.ndarray
+    next_state: np.ndarray
+    probability: np.ndarray
+    reward: np.ndarray
+    done: np.ndarray
+
+
+class PairMatrix(NamedTuple):
+    """The model on the host, for the analysis of its graph."""
+
+    steps: Any  # sparse [S*A, S], without the outcomes that end the episode
+    ends: Bool[np.ndarray, "S*A"]  # whether the pair has such an outcome
+
+
+class Step(NamedTuple):
+    next_state: AnyArray
+    reward: AnyArray
+    done: AnyArray
+
+
+Sampler = Callable[[AnyArray, AnyArray, AnyArray], Step]  # from states, actions and uniform numbers
 
 
 class Storage(Protocol):
     """The transition probabilities, in the one way that the mathematics meets them."""
 
-    @property
-    def probabilities(self) -> AnyArray:
-        """Of each outcome, normalised."""
+    def listing(self) -> tuple[AnyArray, ...]:
+        """The arrays that its structure needs for a `pair_matrix`."""
         ...
 
     def expect(self, values: AnyArray, careful: bool = False) -> AnyArray:
@@ -31,10 +59,6 @@ class Storage(Protocol):
 
     def expect_under(self, policy: AnyArray, values: AnyArray, careful: bool) -> AnyArray:
         """The same averaged over a policy [S, A, B], from values [S, B, G]."""
-        ...
-
-    def edge_weights(self, graph: Graph, policy: AnyArray) -> AnyArray:
-        """The entries [E, B] of P_pi on the edges of the model's graph."""
         ...
 
     def roundings(self, careful: bool) -> int:
@@ -52,23 +76,31 @@ class Structure(abc.ABC):
     state_names: tuple[str, ...] | None
     action_names: tuple[str, ...] | None
 
-    is_listed: ClassVar[bool] = True  # whether its outcomes are stored
+    # An `MDP` has three leaves: its probabilities, its rewards and its initial distribution.
+    @abc.abstractmethod
+    def check(self, probabilities: AnyArray, rewards: AnyArray) -> None:
+        """Refuse whatever is concrete and wrong."""
 
     @abc.abstractmethod
-    def sum_outcomes(self, per_outcome: AnyArray) -> AnyArray:
-        """Sums [S, A] over the outcomes of each pair."""
+    def tabulate(self, probabilities: AnyArray, rewards: AnyArray, initial: AnyArray) -> Tables:
+        """In NumPy for NumPy input, and else in JAX."""
 
     @abc.abstractmethod
-    def spread(self, per_pair: AnyArray) -> AnyArray:
-        """Give each outcome the number of its pair."""
+    def tidy(self, tables: Tables, rewards: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """The probabilities and rewards for a model to keep, sharing memory with its tables."""
 
     @abc.abstractmethod
-    def locate(self, outcomes: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The state, action, next state and done flag of outcomes, given by flat index."""
+    def transitions(self, probabilities: np.ndarray, rewards: np.ndarray) -> Transitions: ...
 
     @abc.abstractmethod
-    def store(self, probabilities: AnyArray) -> Storage:
-        """Arrange the outcomes' probabilities for fast products."""
+    def pair_matrix(self, *listing: np.ndarray) -> PairMatrix: ...
+
+    @abc.abstractmethod
+    def sampler(self, model: Tables, rewards: AnyArray) -> Sampler: ...
+
+    @abc.abstractmethod
+    def reward_moments(self, model: Tables, rewards: AnyArray) -> tuple[AnyArray, Storage]:
+        """E[r^2] [S, A], and the storage whose `expect` gives E[r v(s')]."""
 
     @abc.abstractmethod
     def mixed_form(self) -> ChainForm:
@@ -88,9 +120,9 @@ class Structure(abc.ABC):
         """The edges that any policy can use, or None where there are too many to be of use."""
 
     @property
-    @abc.abstractmethod
-    def sum_roundings(self) -> int:
-        """The most roundings that one term of `sum_outcomes` meets."""
+    def can_list(self) -> bool:
+        """Whether it is small enough for a `pair_matrix`."""
+        return True
 
     @property
     def can_end(self) -> bool:

@@ -25,6 +25,7 @@ from jaxbellman.numerics.arrays import (
 )
 
 _WIDEST_ROW = 32
+_FEW_ROWS = 64
 _PIECE_WIDTHS = (16, 8, 4)
 
 
@@ -67,12 +68,15 @@ class SparseRows(_Padded):
     spill: Spill | None = None
 
     def __matmul__(self, operand: AnyArray) -> AnyArray:
-        # Slot by slot, XLA makes one pass with no temporary; a gather and a sum is 5x slower.
-        terms = (
-            align(self.weights[:, slot], operand) * take(operand, self.columns[:, slot])
-            for slot in range(self.width)
-        )
-        product = sum(terms, next(terms))
+        if len(self.columns) < _FEW_ROWS < self.width**2:  # not worth compiling slot by slot
+            gathered = take(operand, self.columns)
+            product = (align(self.weights, gathered) * gathered).sum(axis=1)
+        else:  # XLA makes this one pass with no temporary; a gather and a sum is 5x slower
+            terms = (
+                align(self.weights[:, slot], operand) * take(operand, self.columns[:, slot])
+                for slot in range(self.width)
+            )
+            product = sum(terms, next(terms))
         if self.spill is None:
             return product
         rows, pieces, add_pieces = self.spill

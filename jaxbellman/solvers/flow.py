@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from jaxbellman.model.chains import Chain, Values
 from jaxbellman.numerics.arrays import pytree
 from jaxbellman.solvers.base import Goal, PerMember
-from jaxbellman.solvers.sweeps import Series, Sweeps, add_terms
+from jaxbellman.solvers.sweeps import Series, Sweeps, add_terms, next_terms, powers_of
 
 
 class _State(NamedTuple):
@@ -30,10 +30,10 @@ class _State(NamedTuple):
 @pytree
 class FlowSweeps(Sweeps):
     def sum_series(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Series:
-        powers = self.powers(gammas)
+        powers = powers_of(gammas, self.block)
 
         def add_block(state: _State) -> _State:
-            terms = self.next_terms(chain, state.term)
+            terms = next_terms(chain, state.term, self.block)
             weights = jnp.where(state.running, state.power, 0) * powers[:-1]
             power = state.power * powers[-1]
             steps = state.series.steps + self.block * state.running

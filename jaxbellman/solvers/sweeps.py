@@ -65,7 +65,7 @@ class Sweeps(Solver):
 
         def add_block(state: tuple[Values, Values, _Progress]) -> tuple[Values, Values, _Progress]:
             values, term, progress = state
-            terms = self.next_terms(chain, term)
+            terms = next_terms(chain, term, self.block)
             term = terms[-1]
             weights = jnp.where(progress.running, progress.power, 0) * powers[:-1]
             values = add_terms(values, weights, terms)
@@ -79,7 +79,7 @@ class Sweeps(Solver):
             )
             return values, term, self._assess(self._range(term), progress, advanced, goal)
 
-        powers = self.powers(gammas)
+        powers = powers_of(gammas, self.block)
         low, high = self._range(source)
         zeros = jnp.zeros_like(goal.absolute)
         fresh = _Progress(
@@ -173,12 +173,14 @@ class Sweeps(Solver):
         wait = self.patience // (16 if self.can_end else 64)
         return (jnp.log(now / allowed) > gain * (self.patience - steps)) & (steps > wait)
 
-    def next_terms(self, chain: Chain, term: Values) -> Float[Array, "block S B G"]:
-        # A scan, since XLA would fuse unrolled gathers into each other and repeat them.
-        return jax.lax.scan(lambda term, _: twice(chain.expect(term)), term, length=self.block)[1]
 
-    def powers(self, gammas: Array) -> Float[Array, "block+1 B G"]:
-        return jnp.stack([gammas**k for k in range(self.block + 1)])
+def next_terms(chain: Chain, term: Values, count: int) -> Float[Array, "count S B G"]:
+    # A scan, since XLA would fuse unrolled gathers into each other and repeat them.
+    return jax.lax.scan(lambda term, _: twice(chain.expect(term)), term, length=count)[1]
+
+
+def powers_of(gammas: Array, highest: int) -> Float[Array, "highest+1 B G"]:
+    return jnp.stack([gammas**k for k in range(highest + 1)])
 
 
 def add_terms(values: Values, weights: Array, terms: Array) -> Values:

@@ -1,0 +1,37 @@
+"""Draw from many discrete distributions at once."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxbellman.numerics.arrays import take
+
+
+class Chooser(NamedTuple):
+    """For distributions that lie end to end in one array."""
+
+    running_sum: Array
+    starts: Array
+    depth: int
+
+    @staticmethod
+    def of(weights: Array, lengths: np.ndarray) -> Chooser:
+        starts = jnp.asarray(np.cumsum(np.pad(lengths, (1, 0))), jnp.int32)
+        depth = (int(lengths.max(initial=1)) - 1).bit_length()
+        return Chooser(jnp.pad(jnp.cumsum(weights), (1, 0)), starts, depth)
+
+    def choose(self, rows: Array, chances: Array) -> Array:
+        """The index in `weights` that each uniform number picks from its distribution."""
+        low, high = take(self.starts, rows), take(self.starts, rows + 1)
+        before, after = take(self.running_sum, low), take(self.running_sum, high)
+        # Rounding must not carry the point to the end, where entries may have no weight.
+        point = jnp.minimum(before + chances * (after - before), after * (1 - 2.0**-52))
+        for _ in range(self.depth):
+            middle = (low + high) // 2
+            beyond = take(self.running_sum, middle) <= point
+            low, high = jnp.where(beyond, middle, low), jnp.where(beyond, high, middle)
+        return jnp.minimum(low, len(self.running_sum) - 2)  # an empty last row has no index
