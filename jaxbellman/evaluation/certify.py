@@ -1,7 +1,6 @@
 """The loop that runs evaluation to tolerance: solvers propose, and the Bellman residual judges."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -66,8 +65,10 @@ def solve(
     elif isinstance(first, Sweeps) and plan.transposed:
         estimate = _open_with_sweeps(system, first, tolerance, estimate)
     for solver, part in ladder:
-        refine = functools.partial(_refine, solver, tolerance, is_first=estimate is zero)
-        estimate = _in_parts(refine, part, system, estimate)
+        if part >= len(system.gammas):
+            estimate = _refine(solver, tolerance, system, estimate, is_needed=estimate is zero)
+        else:
+            estimate = _refine_in_parts(solver, tolerance, system, estimate, part)
 
     out_of_steps = estimate.steps > tolerance.max_steps - plan.solvers[-1].stride
     missed = jnp.where(
@@ -78,25 +79,22 @@ def solve(
     return estimate, jnp.where(tolerance.is_met(estimate.bound), Status.CONVERGED, missed)
 
 
-def _in_parts(
-    refine: Callable[..., Estimate], size: int, system: System, estimate: Estimate
+def _refine_in_parts(
+    solver: Solver, tolerance: Tolerance, system: System, estimate: Estimate, size: int
 ) -> Estimate:
-    """Refine `size` policies at a time."""
-    n_policies = len(system.gammas)
-    if size >= n_policies:
-        return refine(system, estimate)
+    """`size` policies at a time, passing over those that need nothing."""
+    policies = jnp.arange(len(system.gammas))
 
-    def refine_part(index: Array, whole: Estimate) -> Estimate:
-        start = jnp.minimum(index * size, n_policies - size)
+    def refine_part(state: tuple[Estimate, Array]) -> tuple[Estimate, Array]:
+        whole, waiting = state
+        start = jnp.minimum(waiting.argmax(), len(policies) - size)
 
         def cut(axis: int, tree: Any) -> Any:
             return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, axis), tree)
 
         def paste(axis: int, tree: Any, part: Any) -> Any:
-            put = functools.partial(
-                jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=axis
-            )
-            return jax.tree.map(put, tree, part)
+            put = jax.lax.dynamic_update_slice_in_dim
+            return jax.tree.map(lambda old, new: put(old, new, start, axis), tree, part)
 
         by_policy = ("gammas", "source_size", "horizon", "wanted")
         own = system._replace(
@@ -104,14 +102,22 @@ def _in_parts(
             source=cut(1, system.source),
             **{name: cut(0, getattr(system, name)) for name in by_policy},
         )
-        part = refine(own, Estimate(cut(1, whole.values), *cut(0, whole[1:])))
-        return Estimate(paste(1, whole.values, part.values), *paste(0, whole[1:], part[1:]))
+        before = Estimate(cut(1, whole.values), *cut(0, whole[1:]))
+        part = _refine(solver, tolerance, own, before, is_needed=True)
+        after = Estimate(paste(1, whole.values, part.values), *paste(0, whole[1:], part[1:]))
+        return after, waiting & (policies >= start + size)
 
-    return jax.lax.fori_loop(0, -(-n_policies // size), refine_part, estimate)
+    waiting = _needs_work(solver, tolerance, system, estimate).any(axis=1)
+    return jax.lax.while_loop(lambda state: state[1].any(), refine_part, (estimate, waiting))[0]
+
+
+def _needs_work(solver: Solver, tolerance: Tolerance, system: System, estimate: Estimate) -> Array:
+    finished = tolerance.is_met(estimate.bound) | _is_at_floor(estimate.bound, tolerance)
+    return system.wanted & ~finished & (estimate.steps <= tolerance.max_steps - solver.stride)
 
 
 def _refine(
-    solver: Solver, tolerance: Tolerance, system: System, estimate: Estimate, is_first: bool
+    solver: Solver, tolerance: Tolerance, system: System, estimate: Estimate, is_needed: bool
 ) -> Estimate:
     """Correct the values by the solution for their residual, until that stops being of use."""
 
@@ -139,15 +145,13 @@ def _refine(
         worth_more = gained | proposal.provisional
         return corrected, unfinished & worth_more & needs_work(corrected), round_ + 1
 
-    def needs_work(estimate: Estimate) -> Array:
-        finished = tolerance.is_met(estimate.bound) | _is_at_floor(estimate.bound, tolerance)
-        return system.wanted & ~finished & (estimate.steps <= tolerance.max_steps - solver.stride)
+    needs_work = functools.partial(_needs_work, solver, tolerance, system)
 
     def correct_if_needed(state: tuple[Estimate, Array, Array]) -> tuple[Estimate, Array, Array]:
         # Always true. Without it XLA builds the chain ahead of a loop that may run no round.
         return jax.lax.cond(state[2] >= 0, correct, lambda same: same, state)
 
-    body = correct if is_first else correct_if_needed
+    body = correct if is_needed else correct_if_needed
     start = (estimate, needs_work(estimate), jnp.array(0))
     return jax.lax.while_loop(lambda state: state[1].any(), body, start)[0]
 

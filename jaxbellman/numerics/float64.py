@@ -1,6 +1,7 @@
 """Run pure functions in float64, whatever `jax_enable_x64` says, and change no global setting."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -68,22 +69,23 @@ def on_host(function: Callable[..., np.ndarray], shape: tuple[int, ...], *arrays
 
     Floats travel as pairs of 32-bit words: the callback's thread is outside the float64 scope.
     """
-    is_float = [jnp.issubdtype(array.dtype, jnp.floating) for array in arrays]
+    # Flat arrays reach the callback by a plain copy.
+    types = [(array.shape, jnp.issubdtype(array.dtype, jnp.floating)) for array in arrays]
 
     def callback(*received: jax.Array) -> np.ndarray:
         unpacked = [
-            np.asarray(array).view(np.float64)[..., 0] if packed else np.asarray(array)
-            for array, packed in zip(received, is_float, strict=True)
+            (flat.view(np.float64) if is_float else flat).reshape(own_shape)
+            for flat, (own_shape, is_float) in zip(map(np.asarray, received), types, strict=True)
         ]
-        return np.ascontiguousarray(function(*unpacked)[..., None]).view(np.uint32)
+        return np.ravel(function(*unpacked)).view(np.uint32)
 
     sent = [
-        jax.lax.bitcast_convert_type(array, jnp.uint32) if packed else array
-        for array, packed in zip(arrays, is_float, strict=True)
+        (jax.lax.bitcast_convert_type(array, jnp.uint32) if is_float else array).ravel()
+        for array, (_, is_float) in zip(arrays, types, strict=True)
     ]
-    words = jax.ShapeDtypeStruct((*shape, 2), jnp.uint32)
+    words = jax.ShapeDtypeStruct((2 * math.prod(shape),), jnp.uint32)
     result = jax.pure_callback(callback, words, *sent, vmap_method="sequential")
-    return jax.lax.bitcast_convert_type(result, jnp.float64)
+    return jax.lax.bitcast_convert_type(result.reshape(*shape, 2), jnp.float64)
 
 
 def _narrow(array: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Each solver, set up for a job, with estimates of the time and memory that it would take."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxbellman.model.chains import ChainForm, MatrixForm, SelectedForm
 from jaxbellman.numerics import threads
@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
     least_tile: int = 1  # the policies that it needs at once to be efficient
 
 
-def sweeps(job: Job, patience: int | None = None) -> Candidate:
+def sweeps(job: Job, patience: int | None = None, grace: int = 0) -> Candidate:
     speed, lanes = job.hardware, 1 if job.can_share else job.n_gammas
     kind = FlowSweeps if job.shape.transposed else Sweeps
 
@@ -44,7 +44,9 @@ def sweeps(job: Job, patience: int | None = None) -> Candidate:
         shortest = 2 if work.multiplied or work.stored > 64 * job.n_states else 4
         block = min(speed.sweep_block, max(shortest, power_of_two_below(8 * adding / product)))
         time = product + adding / block + job.build_time(form) / 30
-        return Candidate(lambda: kind(form, block, job.can_end, patience), time, floats, least)
+        return Candidate(
+            lambda: kind(form, block, job.can_end, patience, grace), time, floats, least
+        )
 
     return min(map(with_form, job.forms), key=lambda candidate: candidate.time)
 
@@ -97,8 +99,7 @@ def _shared(job: Job, factors: _Factors, form: ChainForm) -> Candidate:
 def elimination(job: Job) -> Candidate | None:
     if job.order is None or (form := job.edge_form) is None:
         return None
-    (rounds, fill), speed, graph = job.order, job.hardware, form.graph
-
+    (rounds, fill, _), speed, graph = job.order, job.hardware, form.graph
     launches = 6 * len(rounds) * speed.launch
 
     def build(lanes: int) -> Factoriser:
@@ -111,7 +112,7 @@ def elimination(job: Job) -> Candidate | None:
     def time(terms: float) -> Callable[[int], float]:
         return lambda lanes: terms * speed.path + (2 * terms * speed.index + launches) / lanes
 
-    factorise, solve = time(fill.products + 2 * fill.entries), time(2 * fill.entries)
+    factorise, solve = time(fill.products + 2 * fill.entries), time(3.5 * fill.entries)
     # Enough lanes to repay the launches, and more than the fewest while the table stays small.
     cached = min(2 * speed.tile_bytes / fill.entries, 8 * speed.lanes)
     least_lanes = power_of_two_below(
@@ -127,7 +128,9 @@ def lu(job: Job) -> Candidate | None:
     if form is None:
         return None
     factors = _Factors(
-        build=lambda _: DenseLU(form),
+        build=lambda _: DenseLU(
+            form, on_host=speed.is_host and job.n_policies == 1 and size >= 10**6
+        ),
         factorise=lambda _: (
             size * (job.n_states / 3 * speed.factorise + 40 * speed.stream) + 4000 * speed.stream
         ),
@@ -141,10 +144,16 @@ def sparse_lu(job: Job) -> Candidate | None:
     graph, form, n_states = job.structure.graph, job.explicit_form, job.n_states
     if graph is None or isinstance(form, MatrixForm):
         return None
-    entries, products = job.order[1] if job.order else job.rough_fill()
+    entries, products = job.order.fill if job.order else job.rough_fill()
     cores = 1 if job.hardware.is_host else threads.n_cores()
+
+    def rank() -> Any:
+        """SuperLU's own order ignores the edges' direction, which can be very much worse."""
+        is_far_better = job.rough_fill().products > 10 * products + 1000 * n_states
+        return job.order.rank if job.order and is_far_better else None
+
     factors = _Factors(
-        build=lambda _: SparseLU(form),
+        build=lambda _: SparseLU(form, rank()),
         factorise=lambda lanes: (
             (150e3 + 200 * n_states + 10 * entries + 0.3 * products) / min(lanes, cores)
         ),

@@ -47,8 +47,8 @@ def make_plan(job: Job, method: str) -> Plan:
         ladder = [_insist(job, method)]
     least = max(rung.least_tile for rung in ladder)
     floats, tile = ladder[0].floats, job.tile(ladder[0].floats, least)
-    # A later solver that needs more memory takes the tile in parts, rather than shrink it.
-    tiles = tuple(min(tile, job.tile(rung.floats, tile)) for rung in ladder)
+    # A later solver takes the tile in parts of the size that suits it, and only those in need.
+    tiles = (tile, *(min(tile, job.tile(rung.floats, rung.least_tile)) for rung in ladder[1:]))
     floats = max(rung.floats * part / tile for rung, part in zip(ladder, tiles, strict=True))
     return Plan(
         solvers=tuple(rung.build() for rung in ladder),
@@ -75,37 +75,49 @@ def _choose(job: Job) -> list[Candidate]:
     # One or two gammas may well be low. Of many, some are high, and then only mixing helps.
     few_gammas = job.n_gammas <= 2
     needs_mixing = break_even < _LOW_GAMMA and not few_gammas
-    if direct and (break_even < _FAST_MIXING or (needs_mixing and not _mixes_fast(job))):
+    if direct and (
+        break_even < _FAST_MIXING or (needs_mixing and _sweeps_to_mix(job) > break_even)
+    ):
         return [direct]
     last = direct if direct and break_even < _NEVER else sweeps
     if few_gammas and break_even > _KRYLOV:
         products = power_of_two_below(min(1.4 * break_even, _NEVER / 100))
         krylov = candidates.bicgstab(job, products, products // 4 if break_even > _GAMBLE else 0)
-        return [_expected(candidates.sweeps(job, _LOW_GAMMA)), krylov, last]
+        return [_opening(job, _LOW_GAMMA), krylov, last]
     if last is sweeps:
         return [_expected(sweeps)]
-    return [_expected(candidates.sweeps(job, power_of_two_below(1.4 * break_even))), last]
+    return [_opening(job, power_of_two_below(1.4 * break_even)), last]
+
+
+def _opening(job: Job, patience: int) -> Candidate:
+    """Sweeps that hand over if they are slow. Episodes show no gain until they end."""
+    grace = patience // (16 if job.can_end else 64)
+    if job.can_end and (short := _sweeps_to_mix(job)) < patience:
+        grace = max(grace, int(short))
+    return _expected(candidates.sweeps(job, patience, grace))
 
 
 def _expected(sweeps: Candidate) -> Candidate:
     return sweeps._replace(time=_FAST_MIXING * sweeps.time)
 
 
-def _mixes_fast(job: Job) -> bool:
-    """Whether a random walk on the model's graph soon forgets where it began."""
+def _sweeps_to_mix(job: Job) -> float:
+    """How soon a random walk on the model's graph forgets where it began, if it does so soon."""
     graph = job.structure.graph
     if graph is None:
-        return True
+        return 0
 
-    def walk() -> bool:
+    def walk() -> float:
         steps = graph.adjacency().astype(float)
         degrees = np.maximum(steps.sum(axis=1), 1)
         signal = np.random.default_rng(0).random(job.n_states)
-        for _ in range(_FAST_MIXING // 2):
+        for count in range(_FAST_MIXING + 10):
+            if (signal.max() if job.can_end else np.ptp(signal)) < 1e-8:
+                return count
             signal = steps @ signal / degrees
-        return bool((signal.max() if job.can_end else np.ptp(signal)) < 1e-4)
+        return math.inf
 
-    return job.remember("mixes fast", walk)
+    return job.remember("sweeps to mix", walk)
 
 
 def _insist(job: Job, method: str) -> Candidate:

@@ -1,14 +1,17 @@
 """The closed form v = (I - gamma P)^-1 r, by dense LU factorisation."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
 from jaxtyping import Array, Float
 
 from jaxbellman.model.chains import ChainForm, ExplicitChain, Values
-from jaxbellman.numerics.arrays import pytree
+from jaxbellman.numerics import float64
+from jaxbellman.numerics.arrays import pytree, static
 from jaxbellman.solvers.direct import Factoriser, Inverse, Result
 
 
@@ -46,21 +49,44 @@ def _over_members(function: Callable[..., Any], *arrays: Array) -> Any:
     return jax.lax.platform_dependent(*arrays, cpu=one_by_one, default=together)
 
 
+def _solve_on_host(matrices: np.ndarray, gammas: np.ndarray, source: np.ndarray) -> np.ndarray:
+    # Unlike lu_factor, these neither warn nor raise where the system is singular to rounding.
+    factorise, substitute = cast(Any, scipy.linalg.get_lapack_funcs(("getrf", "getrs")))
+    values = np.zeros(source.shape)
+    for policy, column in np.argwhere(source.any(axis=0)):
+        system = -gammas[policy, column] * matrices[policy]
+        system.flat[:: len(system) + 1] += 1
+        factors, pivots, _ = factorise(system.T, overwrite_a=True)
+        values[:, policy, column] = substitute(factors, pivots, source[:, policy, column], 1)[0]
+    return values
+
+
+def _exact_at_ends(matrices: Array, source: Values, solved: Values) -> Values:
+    """A row swap can leave rounding where the answer is exact, as at a terminal state."""
+    return jnp.where((matrices.sum(axis=-1) == 0).T[..., None], source, solved)
+
+
 @pytree
 class DenseLU(Factoriser):
     name: ClassVar[str] = "lu"
     form: ChainForm
+    on_host: bool = static()  # where LAPACK can use every core for one large matrix
+
+    def solve(self, chain: ExplicitChain, gammas: Array, source: Values) -> Values:
+        if not self.on_host:
+            return super().solve(chain, gammas, source)
+        matrices = chain.matrices()
+        solved = float64.on_host(_solve_on_host, source.shape, matrices, gammas, source)
+        return _exact_at_ends(matrices, source, solved)
 
     def with_inverse(
         self, chain: ExplicitChain, gammas: Array, use: Callable[[Inverse], Result]
     ) -> Result:
         matrices = chain.matrices()
         factors = _over_members(_factorise, matrices[:, None], gammas)
-        ends = (matrices.sum(axis=-1) == 0).T[..., None]
 
         def inverse(source: Values) -> Values:
             solved = _over_members(_substitute, *factors, jnp.moveaxis(source, 0, -1))
-            # A row swap can leave rounding where the answer is exact, as at a terminal state.
-            return jnp.where(ends, source, jnp.moveaxis(solved, -1, 0))
+            return _exact_at_ends(matrices, source, jnp.moveaxis(solved, -1, 0))
 
         return use(inverse)

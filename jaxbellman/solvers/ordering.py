@@ -24,7 +24,12 @@ class Fill(NamedTuple):
     products: float
 
 
-Order = tuple[list[Round], Fill]
+class Order(NamedTuple):
+    rounds: list[Round]
+    fill: Fill
+    rank: np.ndarray  # of each state, in a sequence that has the same fill
+
+
 # From the edges, the states left and their costs, to a mask of independent ones
 Choose = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
@@ -42,16 +47,16 @@ def find_order(adjacency: Any, most_products: float, estimate: Callable[[], Fill
     # Minimum degree halves the work on a grid, but takes a long strip apart one state at a time.
     rank = factorise(scipy.sparse.eye_array(n_states) - adjacency / (n_states + 1)).perm_c
     most_rounds = 200 + 10 * n_states**0.5
-    return _eliminate(adjacency, most_products, _by_rank(rank), most_rounds) or _eliminate(
-        adjacency, most_products, _cheapest_first(n_states)
-    )
+    if order := _eliminate(adjacency, most_products, _by_rank(rank), most_rounds):
+        return order._replace(rank=rank)
+    return _eliminate(adjacency, most_products, _cheapest_first(n_states))
 
 
-def factorise(system: Any) -> Any:
+def factorise(system: Any, is_ordered: bool = False) -> Any:
     """SuperLU at its best on a diagonally dominant system, which needs no pivoting."""
     return scipy.sparse.linalg.splu(
         system.tocsc(),
-        permc_spec="MMD_AT_PLUS_A",
+        permc_spec="NATURAL" if is_ordered else "MMD_AT_PLUS_A",
         diag_pivot_thresh=0,
         relax=1,
         panel_size=1,
@@ -87,7 +92,8 @@ def _eliminate(
         )
         edges = _without_loops((edges + incoming.T @ outgoing).tocsr()[~chosen][:, ~chosen])
         states = states[~chosen]
-    return rounds, Fill(float(entries), float(products))
+    rank = np.argsort(np.concatenate([step.pivots for step in rounds])).astype(np.int32)
+    return Order(rounds, Fill(float(entries), float(products)), rank)
 
 
 def estimate_fill(adjacency: Any) -> Fill:

@@ -1,5 +1,6 @@
 """SuperLU on the host, for a few policies or for factors too large to schedule."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -8,11 +9,11 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from jaxbellman.model.chains import ChainForm, ExplicitChain, Values
 from jaxbellman.numerics import float64, threads
-from jaxbellman.numerics.arrays import pytree
+from jaxbellman.numerics.arrays import AnyArray, pytree, take
 from jaxbellman.solvers.direct import Factoriser, Inverse, Result
 from jaxbellman.solvers.ordering import factorise
 
@@ -29,25 +30,34 @@ _lock = threading.Lock()
 class SparseLU(Factoriser):
     name: ClassVar[str] = "sparse_lu"
     form: ChainForm
+    rank: Int[AnyArray, "S"] | None  # the order of elimination, if it is not left to SuperLU
 
     def solve(self, chain: ExplicitChain, gammas: Array, source: Values) -> Values:
-        return _call(jnp.array(_NO_TICKET), gammas, source, chain.entries())
+        return self._call(jnp.array(_NO_TICKET), gammas, source, self._entries(chain))
 
     def with_inverse(
         self, chain: ExplicitChain, gammas: Array, use: Callable[[Inverse], Result]
     ) -> Result:
-        entries = chain.entries()
+        entries = self._entries(chain)
         ticket = float64.on_host(_issue, (), gammas, *entries)
-        result: Any = use(lambda source: _call(ticket, gammas, source, entries))
+        result: Any = use(lambda source: self._call(ticket, gammas, source, entries))
         # Adding the zero that comes back puts the release after the last use.
         return result + float64.on_host(_release, (), ticket, result.ravel()[0])
 
+    def _entries(self, chain: ExplicitChain) -> tuple[Array, ...]:
+        rows, columns, weights = chain.entries()
+        if self.rank is None:
+            return rows, columns, weights
+        return take(self.rank, rows), take(self.rank, columns), weights
 
-def _call(ticket: Array, gammas: Array, source: Values, entries: tuple[Array, ...]) -> Values:
-    sources = jnp.moveaxis(source, 0, -1)
-    return jnp.moveaxis(
-        float64.on_host(_solve, sources.shape, ticket, gammas, sources, *entries), -1, 0
-    )
+    def _call(self, ticket: Array, gammas: Array, source: Values, entries: Any) -> Values:
+        if self.rank is not None:
+            source = jnp.zeros_like(source).at[self.rank].set(source, unique_indices=True)
+        sources = jnp.moveaxis(source, 0, -1)
+        solve = functools.partial(_solve, self.rank is not None)
+        solved = float64.on_host(solve, sources.shape, ticket, gammas, sources, *entries)
+        solved = jnp.moveaxis(solved, -1, 0)
+        return solved if self.rank is None else take(solved, self.rank)
 
 
 def _issue(*_: np.ndarray) -> np.ndarray:
@@ -65,7 +75,11 @@ def _release(ticket: np.ndarray, _: np.ndarray) -> np.ndarray:
 
 
 def _solve(
-    ticket: np.ndarray, gammas: np.ndarray, sources: np.ndarray, *entries: np.ndarray
+    is_ordered: bool,
+    ticket: np.ndarray,
+    gammas: np.ndarray,
+    sources: np.ndarray,
+    *entries: np.ndarray,
 ) -> np.ndarray:
     kept = _kept.get(float(ticket))
     values = np.zeros(sources.shape)
@@ -74,7 +88,7 @@ def _solve(
         inverse = None if kept is None else kept.get(member)
         if inverse is None:
             own = (part[member[0] % len(part)] for part in entries)
-            inverse = _factorise(sources.shape[-1], gammas[member], *own)
+            inverse = _factorise(is_ordered, sources.shape[-1], gammas[member], *own)
             if kept is not None:
                 kept[member] = inverse
         values[member] = inverse(sources[member])
@@ -84,7 +98,7 @@ def _solve(
 
 
 def _factorise(
-    n_states: int, gamma: float, *entries: np.ndarray
+    is_ordered: bool, n_states: int, gamma: float, *entries: np.ndarray
 ) -> Callable[[np.ndarray], np.ndarray]:
     rows, columns, weights = (part[entries[2] != 0] for part in entries)
     states = np.arange(n_states, dtype=np.int32)
@@ -96,6 +110,6 @@ def _factorise(
         (n_states, n_states),
     )
     try:
-        return factorise(system).solve
+        return factorise(system, is_ordered).solve
     except RuntimeError:  # singular to working precision: propose nothing
         return np.zeros_like

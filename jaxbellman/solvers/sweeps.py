@@ -49,6 +49,7 @@ class Sweeps(Solver):
     block: int = static()  # sweeps between two tests
     can_end: bool = static()
     patience: int | None = static(default=None)  # give up on needing more sweeps than this
+    grace: int = static(default=0)  # but not within this many, as a chain may show no gain at first
 
     @property
     def stride(self) -> int:
@@ -169,9 +170,7 @@ class Sweeps(Solver):
         if self.patience is None:
             return jnp.zeros(now.shape, bool)
         gain = jnp.log(before / now) / self.block
-        # A chain may show no gain at first, and an episodic one none until episodes end.
-        wait = self.patience // (16 if self.can_end else 64)
-        return (jnp.log(now / allowed) > gain * (self.patience - steps)) & (steps > wait)
+        return (jnp.log(now / allowed) > gain * (self.patience - steps)) & (steps > self.grace)
 
 
 def next_terms(chain: Chain, term: Values, count: int) -> Float[Array, "count S B G"]:
