@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,9 @@ from jaxbellman import inputs
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.extras import import_extra
 from jaxbellman.model import arguments
+from jaxbellman.numerics import memory
 from jaxbellman.problems import grids
+from jaxbellman.problems.parameters import generator
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,6 +27,7 @@ _MOST_CELLS_WITH_NUMBERS = 12  # along a side
 _MOST_CELLS_WITH_ARROWS = 64
 _MOST_NAMED_POLICIES = 10
 _MOST_CORNERS = 256
+_SQUARE = 0.47 * np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]])
 _OUTLINES = {grids.FORBIDDEN: "tab:red", grids.TARGET: "tab:green", grids.GOAL: "tab:green"}
 
 
@@ -57,11 +61,11 @@ def grid_values(
     # Light ink on dark cells, and dark ink on light ones.
     brightness = image.to_rgba(np.ma.masked_invalid(values))[..., :3] @ [0.3, 0.6, 0.1]
     ink = np.where(brightness < 0.55, "white", "black")
-    for (row, column), cell in np.ndenumerate(cells):
-        if cell in _OUTLINES:
-            corner = (column - 0.47, row - 0.47)
-            style = {"fill": False, "edgecolor": _OUTLINES[cell], "linewidth": 2}
-            ax.add_patch(matplotlib.patches.Rectangle(corner, 0.94, 0.94, **style))
+    for cell, colour in _OUTLINES.items():
+        if len(centres := np.argwhere(cells == cell)[:, None, ::-1]):
+            style = {"facecolor": "none", "edgecolor": colour, "linewidth": 2}
+            squares = matplotlib.collections.PolyCollection(centres + _SQUARE, **style)
+            ax.add_collection(squares, autolim=False)
     numbered = max(cells.shape) <= _MOST_CELLS_WITH_NUMBERS
     if numbered:
         size = min(10, 72 / max(cells.shape))
@@ -176,7 +180,11 @@ def value_polytope(
     def points(policies: Any) -> np.ndarray:
         return np.asarray(jb.evaluate(mdp, policies, gamma).values)[:, pair]
 
-    cloud = points(jb.policies.dirichlet(mdp, count, seed, concentration=0.5))
+    # Squared normals give Dirichlet(1/2), which reaches into the corners.
+    shape = (arguments.count("count", count), *mdp.available.shape)
+    memory.require(24.0 * math.prod(shape), f"Drawing {count:,} policies", "Lower count.")
+    weights = generator(seed).standard_normal(shape) ** 2 * mdp.available
+    cloud = points(weights / weights.sum(axis=2, keepdims=True))
     ax = _axes(ax)
     ax.scatter(*cloud.T, s=2, alpha=0.3, linewidths=0, rasterized=True, label="random policies")
     if jb.policies.count_deterministic(mdp) <= _MOST_CORNERS:

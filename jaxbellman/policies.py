@@ -27,7 +27,7 @@ __all__ = [
     "uniform",
 ]
 
-_IN_PARTS = "Ask for them in parts, with count= and start=."
+_DRAWN_AT_ONCE = 1 << 12  # numbers on a CPU, whose sampler is several times faster within its cache
 
 
 def uniform(mdp: MDP) -> Float[np.ndarray, "S A"]:
@@ -40,9 +40,12 @@ def one_hot(actions: Any, n_actions: int) -> Float[AnyArray, "*B S A"]:
     """Deterministic policies [*B, S] as probabilities."""
     n_actions = arguments.count("n_actions", n_actions)
     actions = arguments.host_numbers("actions", actions)
-    if not has_tracer(actions):
-        actions = arguments.indices("actions", actions, n_actions)
-    return (actions[..., None] == np.arange(n_actions, dtype=np.int32)).astype(float)
+    if has_tracer(actions):
+        return jax.nn.one_hot(actions, n_actions)
+    actions = arguments.indices("actions", actions, n_actions)
+    chosen = np.zeros((*actions.shape, n_actions))
+    chosen.put(np.arange(0, chosen.size, n_actions) + actions.ravel(), 1)
+    return chosen
 
 
 def epsilon_greedy(mdp: MDP, greedy: Any, epsilon: Any) -> Float[AnyArray, "*B_E S A"]:
@@ -54,8 +57,10 @@ def epsilon_greedy(mdp: MDP, greedy: Any, epsilon: Any) -> Float[AnyArray, "*B_E
     greedy = greedy if has_tracer(greedy) else np.asarray(greedy)
     xp = namespace(greedy)
     if not inputs.is_deterministic(greedy):
-        q = xp.where(mdp.available, greedy, -np.inf)
-        greedy = xp.where(xp.isnan(q).any(axis=-1), -1, q.argmax(axis=-1))
+        q = greedy if mdp.available.all() else xp.where(mdp.available, greedy, -np.inf)
+        greedy = q.argmax(axis=-1)  # which prefers NaN
+        best = xp.take_along_axis(q, greedy[..., None], axis=-1)[..., 0]
+        greedy = xp.where(xp.isnan(best), -1, greedy)
     greedy = one_hot(xp.where(mdp.terminal, 0, greedy), mdp.n_actions)
     return _mix(greedy, uniform(mdp), epsilon, "epsilon")
 
@@ -73,9 +78,8 @@ def mixture(first: Any, second: Any, weight: Any) -> Float[AnyArray, "*B_W S A"]
 def _mix(first: AnyArray, second: AnyArray, weight: Any, name: str) -> AnyArray:
     weight = arguments.host_numbers(name, weight)
     if not has_tracer(weight):
-        arguments.refuse_any(
-            ~((weight >= 0) & (weight <= 1)), name, weight, "it must be from 0 to 1"
-        )
+        in_range = (weight >= 0) & (weight <= 1)
+        arguments.refuse_any(~in_range, name, weight, "it must be from 0 to 1")
     spread = (..., *(None,) * weight.ndim, slice(None), slice(None))
     weight = weight[..., None, None]
     return (1 - weight) * first[spread] + weight * second[spread]
@@ -105,9 +109,9 @@ def dirichlet(
     if not 0 < concentration < math.inf:
         raise InvalidInputError(f"concentration is {concentration}; it must be above 0")
     key = np.uint64(arguments.count("seed", seed, least=0) % 2**64)
-    return float64.call(
-        _dirichlet, mdp.available, key, np.uint32(start), count=count, concentration=concentration
-    )
+    with jax.threefry_partitionable(True):  # the caller's setting would change the numbers
+        given = mdp.available, key, np.uint32(start)
+        return float64.call(_dirichlet, *given, count=count, concentration=concentration)
 
 
 def _dirichlet(
@@ -121,7 +125,11 @@ def _dirichlet(
         weights = jnp.where(available, jax.random.exponential(key, available.shape, jnp.float64), 0)
         return weights / total(weights, axis=1)[:, None]
 
-    return jax.vmap(draw)(start + jnp.arange(count, dtype=jnp.uint32))
+    most = _DRAWN_AT_ONCE // available.size if jax.default_backend() == "cpu" else count
+    n_tiles = -(-count // max(most, 1)) or 1
+    size = -(-count // n_tiles)
+    indices = start + jnp.arange(n_tiles * size, dtype=jnp.uint32).reshape(n_tiles, size)
+    return jax.lax.map(jax.vmap(draw), indices).reshape(-1, *available.shape)[:count]
 
 
 def count_deterministic(mdp: MDP) -> int:
@@ -135,17 +143,19 @@ def all_deterministic(
 ) -> Int[np.ndarray, "count S"]:
     """Every deterministic policy in lexicographic order, or `count` of them from `start` on."""
     n_policies = min(count_deterministic(mdp), 2**63 - 1)
-    count, start = _check_range(
-        mdp, n_policies - start if count is None else count, start, n_policies
-    )
+    count = n_policies - arguments.count("start", start, least=0) if count is None else count
+    count, start = _check_range(mdp, count, start, n_policies)
     choices = _n_choices(mdp)
-    available_first = np.argsort(~mdp.available, axis=1, kind="stable")
-    actions = np.tile(available_first[:, 0].astype(np.int32), (count, 1))
-    rest = np.arange(start, start + count)
-    for state in np.flatnonzero(choices > 1)[::-1][:63]:
-        rest, digit = np.divmod(rest, choices[state])
-        actions[:, state] = available_first[state, digit]
-    return actions
+    available_first = np.argsort(~mdp.available, axis=1, kind="stable").astype(np.int32)
+    counting = np.flatnonzero(choices > 1)[-63:]  # in 63 bits, the others keep their first action
+    actions, stride = available_first[None, :, 0], math.prod(choices[counting].tolist())
+    for state in counting:  # one row for each way that the policies start, up to this state
+        stride //= int(choices[state])
+        prefixes = np.arange(start // stride, (start + count - 1) // stride + 1)
+        parents, digits = np.divmod(prefixes, choices[state])
+        actions = actions.take(parents - parents[:1], axis=0)
+        actions[:, state] = available_first[state].take(digits)
+    return actions[:count]
 
 
 def threshold(mdp: MDP, thresholds: Any, actions: Any = None) -> Int[np.ndarray, "*B S"]:
@@ -160,12 +170,16 @@ def threshold(mdp: MDP, thresholds: Any, actions: Any = None) -> Int[np.ndarray,
             f"thresholds has shape {thresholds.shape}, but {mdp.n_actions} actions allow at most "
             f"{mdp.n_actions - 1} for each policy. For one each, pass thresholds[..., None]."
         )
-    actions = arguments.indices(
-        "actions", range(n_levels) if actions is None else actions, mdp.n_actions
-    )
+    actions = range(n_levels) if actions is None else actions
+    actions = arguments.indices("actions", actions, mdp.n_actions)
     arguments.require_shape("actions", actions, (n_levels,))
-    chosen = actions[(thresholds[..., None] <= np.arange(mdp.n_states)).sum(axis=-2)]
-    inputs.check_policies(mdp, chosen)
+    arguments.refuse_any(np.isnan(thresholds), "thresholds", thresholds, "it must be a number")
+    edges = np.sort(np.ceil(thresholds.astype(float)).clip(0, mdp.n_states)).astype(int)
+    lengths = np.diff(edges, prepend=0, append=mdp.n_states)
+    chosen = np.broadcast_to(actions, lengths.shape).repeat(lengths.ravel())
+    chosen = chosen.reshape(*thresholds.shape[:-1], mdp.n_states)
+    if not mdp.available.all():
+        inputs.check_policies(mdp, chosen)
     return chosen
 
 
@@ -174,15 +188,13 @@ def _n_choices(mdp: MDP) -> np.ndarray:
 
 
 def _check_range(mdp: MDP, count: int, start: int, limit: int) -> tuple[int, int]:
-    count, start = (
-        arguments.count("count", count, least=0),
-        arguments.count("start", start, least=0),
-    )
+    count = arguments.count("count", count, least=0)
+    start = arguments.count("start", start, least=0)
     if start + count > limit:
         raise InvalidInputError(
             f"start + count is {start + count:,}, but there are {limit:,} policies"
         )
-    memory.require(
-        8.0 * count * inputs.model(mdp).available.size, f"Listing {count:,} policies", _IN_PARTS
-    )
+    n_bytes = 8.0 * count * inputs.model(mdp).available.size
+    advice = "Ask for them in parts, with count= and start=."
+    memory.require(n_bytes, f"Listing {count:,} policies", advice)
     return count, start

@@ -50,11 +50,9 @@ def grid_world(
         [forbidden_reward, target_reward],
         step_reward,
     )
-    rewards = (
-        prices[successors]
-        if bump_reward is None
-        else np.where(bumped, bump_reward, prices[successors])
-    )
+    rewards = prices[successors]
+    if bump_reward is not None:
+        rewards = np.where(bumped, bump_reward, rewards)
     terminal = (flat == WALL) | (flat == GOAL)
     starts = flat == START if (flat == START).any() else ~terminal
     if not starts.any():
@@ -92,9 +90,8 @@ def read_map(layout: str | Sequence[str]) -> np.ndarray:
                 f"row {index} of the map has {len(row)} cells, but row 0 has {len(rows[0])}"
             )
     cells = np.array(rows).view("U1").reshape(len(rows), -1)
-    arguments.refuse_any(
-        ~np.isin(cells, list(CELLS)), "map", cells, f"a cell is one of {' '.join(CELLS)}"
-    )
+    unknown = ~np.isin(cells, list(CELLS))
+    arguments.refuse_any(unknown, "map", cells, f"a cell is one of {' '.join(CELLS)}")
     return cells
 
 
@@ -104,9 +101,8 @@ def _moves(walls: np.ndarray, slip: float, stay: bool) -> tuple[np.ndarray, np.n
     width = walls.shape[1]
     rows, columns = np.divmod(np.arange(walls.size), width)
     down, right = np.array(list(MOVES.values())).T
-    stopped = np.pad(walls, 1, constant_values=True)[
-        rows[:, None] + down + 1, columns[:, None] + right + 1
-    ]
+    fenced = np.pad(walls, 1, constant_values=True)
+    stopped = fenced[rows[:, None] + down + 1, columns[:, None] + right + 1]
     landing = np.arange(walls.size)[:, None] + np.where(stopped, 0, down * width + right)
     # For each action: the intended direction, then those to its left and right.
     directions = np.array([[0, 3, 1], [1, 0, 2], [2, 1, 3], [3, 2, 0], [4, 4, 4]])

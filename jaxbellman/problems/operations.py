@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.model import arguments
@@ -29,13 +30,10 @@ def queue(
     require_probability(**{"arrival + service rate": float(arrival + rates.max())})
     require_number(holding_cost=holding_cost, service_cost=service_cost)
     jobs = np.arange(n_states)
-    shape = (n_states, len(rates), 3)
     successors = np.clip(jobs[:, None, None] + np.array([1, -1, 0]), 0, n_states - 1)
     events = np.stack([np.full_like(rates, arrival), rates, 1 - (arrival + rates)], axis=-1)
     costs = holding_cost * jobs[:, None] + service_cost * rates**3
-    return MDP.from_successors(
-        np.broadcast_to(successors, shape), np.broadcast_to(events, shape), -costs
-    )
+    return _from_outcomes(successors, events, -costs)
 
 
 def tandem_queue(
@@ -52,26 +50,18 @@ def tandem_queue(
     require_probability(arrival=arrival, slow=slow, fast=fast)
     if not arrival + fast:
         raise InvalidInputError("arrival and fast are both 0; at least one must be above 0")
-    sizes = (capacity + 1,) * n_stations
-    jobs = np.indices(sizes).reshape(n_stations, -1).T
+    jobs = np.indices((capacity + 1,) * n_stations).reshape(n_stations, -1).T
     # The events: an arrival, and a service at each station.
-    moves = np.eye(n_stations + 1, n_stations, dtype=int) - np.eye(
-        n_stations + 1, n_stations, -1, int
-    )
+    joins, leaves = (np.eye(n_stations + 1, n_stations, k, int) for k in (0, -1))
+    moves = joins - leaves
     after = jobs[:, None] + moves
-    possible = ((after >= 0) & (after <= capacity)).all(axis=-1, keepdims=True)
-    successors: Any = np.ravel_multi_index(
-        tuple(np.moveaxis(np.where(possible, after, jobs[:, None]), -1, 0)), sizes
-    )
-    rates = np.column_stack(
-        [np.full(n_stations, arrival), np.where(np.eye(n_stations), fast, slow)]
-    )
-    shape = (len(jobs), n_stations, n_stations + 1)
-    return MDP.from_successors(
-        np.broadcast_to(successors[:, None], shape),
-        np.broadcast_to(rates / rates.sum(axis=1, keepdims=True), shape),
-        -jobs.sum(axis=1),
-    )
+    possible = ((after >= 0) & (after <= capacity)).all(axis=-1)
+    strides = (capacity + 1) ** np.arange(n_stations)[::-1]
+    successors = np.arange(n_states)[:, None] + possible * (moves @ strides)
+    services = np.where(np.eye(n_stations), fast, slow)
+    rates = np.column_stack([np.full(n_stations, arrival), services])
+    chances = rates / rates.sum(axis=1, keepdims=True)
+    return _from_outcomes(successors[:, None], chances, -jobs.sum(axis=1))
 
 
 def inventory(
@@ -91,13 +81,29 @@ def inventory(
     require_number(
         price=price, unit_cost=unit_cost, order_cost=order_cost, holding_cost=holding_cost
     )
-    stock, order, demand = np.ogrid[: capacity + 1, : max_order + 1, : max_demand + 1]
-    on_hand = stock + order
+    on_hand = np.arange(capacity + max_order + 1, dtype=np.int32)[:, None]
+    order, demand = np.arange(max_order + 1), np.arange(max_demand + 1, dtype=np.int32)
     sold = np.minimum(on_hand, demand)
-    left = np.minimum(on_hand - sold, capacity)
-    profit = price * sold - unit_cost * order - order_cost * (order > 0) - holding_cost * left
-    # In whole numbers, as the coefficients overflow a float from a demand of about 1,000.
-    n = int(max_demand)
+    left = on_hand - sold
+
+    def by_order(by_stock_on_hand: np.ndarray) -> np.ndarray:
+        """A view whose entry [stock, order] is the row for stock + order."""
+        return sliding_window_view(by_stock_on_hand, len(order), axis=0).swapaxes(1, 2)
+
+    profit = by_order(float(price) * sold).copy()  # in place from here, as it is the largest array
+    profit -= unit_cost * order[:, None]
+    profit -= order_cost * (order[:, None] > 0)
+    profit -= by_order(float(holding_cost) * left)
+    fits = by_order(on_hand <= capacity)[..., 0]
+    return _from_outcomes(by_order(left), _fair_coins(max_demand), profit, available=fits)
+
+
+def _fair_coins(n: int) -> list[float]:
+    """The chance of each number of heads. In whole numbers, as a float overflows near 1,000."""
+    n = int(n)
     ways = itertools.accumulate(range(n), lambda ways, k: ways * (n - k) // (k + 1), initial=1)
-    probabilities = np.broadcast_to([count / (1 << n) for count in ways], left.shape)
-    return MDP.from_successors(left, probabilities, profit, available=on_hand[..., 0] <= capacity)
+    return [count / (1 << n) for count in ways]
+
+
+def _from_outcomes(successors: Any, chances: Any, rewards: np.ndarray, **options: Any) -> MDP:
+    return MDP.from_successors(*np.broadcast_arrays(successors, chances), rewards, **options)

@@ -16,15 +16,11 @@ _BYTES_PER_OUTCOME = 100
 def require_size(**sizes: int) -> None:
     """Each must be a positive integer, and their product is the number of outcomes."""
     n_outcomes = math.prod(arguments.count(name, size) for name, size in sizes.items())
+    advice = "Make it smaller."
     if n_outcomes > 10**18:
-        raise InvalidInputError(
-            "The model would have more than 10^18 transitions. Make it smaller."
-        )
-    memory.require(
-        _BYTES_PER_OUTCOME * n_outcomes,
-        f"A model with {n_outcomes:,} transitions",
-        "Make it smaller.",
-    )
+        raise InvalidInputError(f"The model would have more than 10^18 transitions. {advice}")
+    size = f"A model with {n_outcomes:,} transitions"
+    memory.require(_BYTES_PER_OUTCOME * n_outcomes, size, advice)
 
 
 def require_probability(**probabilities: float) -> None:
