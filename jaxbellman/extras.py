@@ -11,8 +11,8 @@ class MissingExtraError(ImportError):
 def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
-    except ModuleNotFoundError as error:
+    except ModuleNotFoundError:
+        package = module.partition(".")[0]
         raise MissingExtraError(
-            f"This needs {error.name}. Install jaxbellman's '{extra}' extra: in a clone, "
-            f'pip install ".[{extra}]"'
+            f"This needs jaxbellman's '{extra}' extra. To add it: pip install {package}"
         ) from None
