@@ -184,7 +184,7 @@ def test_a_config_refused_at_its_first_chunk_does_not_keep_the_folder(tmp_path, 
         raise jb.InvalidInputError("this model is too large for that method")
 
     with monkeypatch.context() as patch:
-        patch.setattr("jaxbellman.sweep.compute.evaluate", refuse)
+        patch.setattr(jb, "evaluate", refuse)
         with pytest.raises(jb.InvalidInputError, match="too large"):
             run(forest(solver={"method": "lu"}), tmp_path)
     assert run(forest(), tmp_path).n_stored == 20

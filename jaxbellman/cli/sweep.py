@@ -100,9 +100,10 @@ def report(folder: Path, /, *, out: Path | None = None) -> None:
         folder: The sweep's results.
         out: The page: report.html in that folder by default.
     """
-    from jaxbellman.sweep import load_results, wording, write_report
+    from jaxbellman.sweep import load_results, write_report
+    from jaxbellman.sweep.report import warnings
 
     results = load_results(folder, partial=True)
     print(write_report(results, out))
-    for warning in wording.warnings(results):
+    for warning in warnings(results):
         print(f"jaxbellman: {warning}", file=sys.stderr)

@@ -11,10 +11,7 @@ import msgspec
 import numpy as np
 
 import jaxbellman as jb
-from jaxbellman.evaluation.evaluate import evaluate
-from jaxbellman.evaluation.result import Evaluation
 from jaxbellman.numerics.arrays import AnyArray
-from jaxbellman.operators import q_values
 from jaxbellman.sweep.manifest import Chunk, Variant
 from jaxbellman.sweep.plan import Plan
 
@@ -50,7 +47,8 @@ def limiting_compiled_code() -> Iterator[Callable[[], None]]:
 
 class Worker:
     def __init__(self, plan: Plan, index: int, variant: Variant) -> None:
-        self.mdp, self.family = plan.build(index)
+        built = plan.build(index)
+        self.mdp, self.family = built.mdp, built.family
         self.devices, self.output = plan.devices, plan.config.output
         self.gammas = np.array(plan.gammas)
         self.options = msgspec.structs.asdict(plan.config.solver)
@@ -92,7 +90,7 @@ class Worker:
         return np.asarray(shard)[np.minimum(np.arange(size), len(shard) - 1)]
 
     def _solve(self, policies: AnyArray) -> tuple[Columns, str]:
-        result = evaluate(self.mdp, policies, self.gammas, throw=False, **self.options)
+        result = jb.evaluate(self.mdp, policies, self.gammas, throw=False, **self.options)
         wanted = {
             "expected_return": result.expected_return,
             "error_bound": result.error_bound,
@@ -101,7 +99,7 @@ class Worker:
         if self.output.values:
             wanted["values"] = result.values
         if self.output.q:
-            wanted["q"] = q_values(self.mdp, self.gammas, result.values)
+            wanted["q"] = jb.q_values(self.mdp, self.gammas, result.values)
         columns = jax.device_get(wanted)
         if self.output.regret:
             best = self._optimum
@@ -124,7 +122,7 @@ class Worker:
 
 
 @jax.jit
-def _total_variance(initial: AnyArray, mean: Evaluation, spread: Evaluation) -> jax.Array:
+def _total_variance(initial: AnyArray, mean: jb.Evaluation, spread: jb.Evaluation) -> jax.Array:
     """The variance from each start, averaged, plus that of the value over the starts."""
     deviations = jnp.where(initial > 0, mean.values - mean.expected_return[..., None], 0)
     return spread.expected_return + deviations**2 @ initial

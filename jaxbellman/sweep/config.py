@@ -1,180 +1,20 @@
-"""The keys of a sweep's config, and how a TOML file becomes one."""
+"""From a TOML file, its overrides and its grid to checked configs."""
 
-import itertools
 import json
 import math
 import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
 from jaxbellman.errors import InvalidInputError
+from jaxbellman.sweep.keys import KINDS, Config, Gammas, Model, Output, Range, Solver
 
 MOST_VARIANTS = 100_000
-MOST_GAMMAS = 100_000
-MOST_IN_RANGE = 10_000_000
-
-Count = Annotated[int, Meta(ge=1)]
-Index = Annotated[int, Meta(ge=0)]
-Gamma = Annotated[float, Meta(ge=0, le=1)]
-Tolerance = Annotated[float, Meta(ge=0, le=1e300)]
-
-
-class Section(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    def _require_one_of(self, *keys: str) -> None:
-        if sum(getattr(self, key) is not None for key in keys) != 1:
-            raise ValueError(f"give exactly one of {', '.join(keys)}")
-
-
-class Model(Section, frozen=True):
-    problem: str | None = None
-    file: str | None = None
-    gymnasium: str | None = None
-    options: dict[str, Any] = {}
-
-    def __post_init__(self) -> None:
-        self._require_one_of("problem", "file", "gymnasium")
-
-
-class Range(Section, frozen=True):
-    """Evenly spaced numbers, with both ends."""
-
-    start: float
-    stop: float
-    count: Annotated[int, Meta(ge=2, le=MOST_IN_RANGE)]
-
-
-Numbers = Annotated[list[float], Meta(min_length=1)] | Range
-
-
-class Kind(Section, tag_field="kind", frozen=True):
-    """A family of policies."""
-
-
-class Dirichlet(Kind, tag="dirichlet", frozen=True):
-    count: Annotated[int, Meta(ge=1, le=4_000_000_000)]
-    seed: Index = 0
-    concentration: Annotated[float, Meta(gt=0, le=1e300)] = 1.0
-
-
-class AllDeterministic(Kind, tag="all_deterministic", frozen=True):
-    count: Count | None = None
-
-
-class Uniform(Kind, tag="uniform", frozen=True):
-    pass
-
-
-class Optimal(Kind, tag="optimal", frozen=True):
-    """One for each gamma of the sweep."""
-
-
-class EpsilonGreedy(Kind, tag="epsilon_greedy", frozen=True):
-    epsilons: Numbers
-    base: str = "optimal"
-
-
-class Softmax(Kind, tag="softmax", frozen=True):
-    temperatures: Numbers
-    base: str = "optimal"
-
-
-class Mixture(Kind, tag="mixture", frozen=True):
-    first: str
-    second: str
-    weights: Numbers
-
-
-class Threshold(Kind, tag="threshold", frozen=True):
-    thresholds: Annotated[list[float | list[float]], Meta(min_length=1)] | Range
-    actions: list[Index] | None = None
-
-
-class PolicyFile(Kind, tag="file", frozen=True):
-    file: str
-    options: dict[str, Any] = {}
-
-
-Policies = (
-    Dirichlet
-    | AllDeterministic
-    | Uniform
-    | Optimal
-    | EpsilonGreedy
-    | Softmax
-    | Mixture
-    | Threshold
-    | PolicyFile
-)
-_KINDS = {kind.__struct_config__.tag: kind for kind in get_args(Policies)}
-
-
-class Gammas(Section, frozen=True):
-    """A list, or a range over which 1 - gamma is log-spaced."""
-
-    values: Annotated[list[Gamma], Meta(min_length=1, max_length=MOST_GAMMAS)] | None = None
-    start: Annotated[float, Meta(ge=0, lt=1)] | None = None
-    stop: Annotated[float, Meta(ge=0, lt=1)] | None = None
-    count: Annotated[int, Meta(ge=2, le=MOST_GAMMAS)] | None = None
-
-    def __post_init__(self) -> None:
-        if (self.start, self.stop, self.count).count(None) != (3 if self.values else 0):
-            raise ValueError("give either values, or all of start, stop and count")
-
-    def resolve(self) -> list[float]:
-        if self.values:
-            return self.values
-        # In decimal, so that 0.99 is exactly the 0.99 that a user would type, on any machine.
-        first, last = (1 - Decimal(repr(gamma)) for gamma in (self.start, self.stop))
-        count = self.count or 0
-        ratio = (last / first) ** (Decimal(1) / (count - 1))
-        return [float(1 - first * ratio**step) for step in range(count)]
-
-
-class Solver(Section, frozen=True):
-    """Options of `evaluate`."""
-
-    method: str = "auto"
-    rtol: Tolerance = 1e-8
-    atol: Tolerance = 0.0
-    max_steps: Count | None = None
-    horizon: Index | None = None
-
-
-class Output(Section, frozen=True):
-    values: bool = False
-    q: bool = False
-    variance: bool = False
-    regret: bool = False
-    chunk: Count | None = None  # policies in one file
-
-
-class Config(Section, frozen=True):
-    """Paths stay as they were written, so that a project can move and still resume."""
-
-    model: Model
-    policies: Policies
-    gammas: Gammas
-    grid: dict[str, Annotated[list[Any], Meta(min_length=1)]] = {}
-    solver: Solver = Solver()
-    output: Output = Output()
-
-    def points(self) -> list[dict[str, Any]]:
-        """Every combination of the grid's values. The last key changes fastest."""
-        combinations = itertools.product(*self.grid.values())
-        return [dict(zip(self.grid, values, strict=True)) for values in combinations]
-
-    def at(self, point: Mapping[str, Any]) -> "Config":
-        """The config of one variant."""
-        varied = msgspec.to_builtins({"model": self.model, "policies": self.policies})
-        changed = _convert(_assign(varied, point) | {"gammas": {"values": [0.0]}})
-        return msgspec.structs.replace(self, model=changed.model, policies=changed.policies)
 
 
 def read_config(
@@ -198,6 +38,13 @@ def read_config(
     gammas = config.gammas.resolve()
     _refuse_repeats("gammas", gammas)
     return msgspec.structs.replace(config, gammas=Gammas(gammas))
+
+
+def config_at(config: Config, point: Mapping[str, Any]) -> Config:
+    """The config of one variant."""
+    varied = msgspec.to_builtins({"model": config.model, "policies": config.policies})
+    changed = _convert(_assign(varied, point) | {"gammas": {"values": [0.0]}})
+    return msgspec.structs.replace(config, model=changed.model, policies=changed.policies)
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -256,9 +103,7 @@ def _check_grid(grid: dict[str, Any], overrides: Mapping[str, Any]) -> None:
         if not isinstance(values, list) or not values:
             raise InvalidInputError(f"grid.{key} is {values!r}; it must be a list of values")
         if key in overrides:
-            raise InvalidInputError(
-                f"{key} is varied by the grid; set grid.{key} to a list instead"
-            )
+            raise InvalidInputError(f"{key} is varied by the grid; set grid.{key} to a list")
         _refuse_repeats(f"grid.{key}", list(map(repr, values)))
     if (size := math.prod(map(len, grid.values()))) > MOST_VARIANTS:
         raise InvalidInputError(f"grid has {size:,} variants; the most is {MOST_VARIANTS:,}")
@@ -274,10 +119,10 @@ def _convert(tables: dict[str, Any]) -> Config:
     policies = tables.get("policies")
     if isinstance(policies, dict):
         kind = policies.setdefault("kind", "file" if "file" in policies else None)
-        if not isinstance(kind, str) or kind not in _KINDS:
+        if not isinstance(kind, str) or kind not in KINDS:
             raise InvalidInputError(
                 f"policies.kind is {'missing' if kind is None else repr(kind)}; give "
-                f"policies.file, or one of {', '.join(name for name in _KINDS if name != 'file')}"
+                f"policies.file, or one of {', '.join(name for name in KINDS if name != 'file')}"
             )
     try:
         return msgspec.convert(tables, Config)
@@ -296,6 +141,6 @@ def _explain(message: str, tables: dict[str, Any]) -> str:
     if field[1] == "missing required":
         return f"{path} is missing"
     sections = {"": Config, "model": Model, "gammas": Gammas, "solver": Solver, "output": Output}
-    section = _KINDS[tables[place]["kind"]] if place == "policies" else sections.get(place, Range)
+    section = KINDS[tables[place]["kind"]] if place == "policies" else sections.get(place, Range)
     known = ("kind",) * (place == "policies") + section.__struct_fields__
     return f"{path} is not a known key; {place or 'a config'} takes {', '.join(known)}"

@@ -13,9 +13,13 @@ _BLUE, _ORANGE = "#2f6db5", "#d1620a"
 _MOST_TICKS, _MOST_MARKERS = 4, 64
 
 
+def figure_type() -> Any:
+    return import_extra("matplotlib.figure", "plot").Figure
+
+
 def draw(gammas: list[float], spread: Spread) -> bytes:
     """Returns by gamma, their histogram at the highest gamma, and error bounds by gamma."""
-    figure = import_extra("matplotlib.figure", "plot").Figure((11.5, 3.4))
+    figure = figure_type()((11.5, 3.4))
     figure.subplots_adjust(left=0.065, right=0.98, bottom=0.15, top=0.9, wspace=0.27)
     left, middle, right = figure.subplots(1, 3)
     order = np.argsort(gammas)
@@ -41,9 +45,8 @@ def draw(gammas: list[float], spread: Spread) -> bytes:
 
 
 def _returns(axes: Any, sample: np.ndarray, best: np.ndarray, worst: np.ndarray) -> None:
-    low, median, high, best, worst = curves = _finite(
-        np.vstack([quantiles(sample, [0.05, 0.5, 0.95]), best, worst])
-    )
+    curves = _finite(np.vstack([quantiles(sample, [0.05, 0.5, 0.95]), best, worst]))
+    low, median, high, best, worst = curves
     steps = np.arange(len(best))
     axes.fill_between(steps, low, high, color=_BLUE, alpha=0.2, linewidth=0, label="5% to 95%")
     axes.plot(best, ".-", color=_ORANGE, label="best")
@@ -61,9 +64,8 @@ def _histogram(axes: Any, returns: np.ndarray, gamma: str) -> None:
         # Returns that differ only by rounding share a bar.
         margin = 1e-6 * np.abs(returns).max() or 1.0
         edges = np.linspace(returns.min() - margin, returns.max() + margin, 42)
-        axes.stairs(
-            100 * np.histogram(returns, edges)[0] / returns.size, edges, fill=True, color=_BLUE
-        )
+        percentages = 100 * np.histogram(returns, edges)[0] / returns.size
+        axes.stairs(percentages, edges, fill=True, color=_BLUE)
         axes.locator_params("x", nbins=5)
     axes.set(xlabel="expected return", ylabel="% of policies")
     axes.set_title(f"Returns at gamma {gamma}", loc="left")

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import jax
 import msgspec
 import numpy as np
-from jax._src import distributed
 
 from jaxbellman.errors import InvalidInputError
 
@@ -63,7 +62,9 @@ def _restore(kind: Any, plain: Any) -> Any:
 def _exchange(message: Any) -> list[Any]:
     # The coordinator's key-value store has no public name. Collectives would do, but they time
     # out while a slower process finishes, and open more ports.
-    client: Any = distributed.global_state.client
+    from jax._src.distributed import global_state  # so that one process never depends on it
+
+    client: Any = global_state.client
     topic = f"jaxbellman/{next(_exchanges)}/"
     encoded = msgspec.msgpack.encode(message, enc_hook=np.ndarray.tolist)
     client.key_value_set_bytes(f"{topic}message/{jax.process_index():09d}", encoded)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from jaxbellman.errors import InvalidInputError
-from jaxbellman.sweep.config import Config, Count, flatten
+from jaxbellman.sweep.config import flatten
+from jaxbellman.sweep.keys import Config, Count
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -2,13 +2,12 @@
 
 import contextlib
 import datetime
-import functools
 import os
 import platform
 import shutil
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import msgspec
@@ -19,9 +18,10 @@ from jaxbellman.numerics import memory, threads
 from jaxbellman.numerics.arrays import power_of_two_below
 from jaxbellman.solvers.choice import METHODS
 from jaxbellman.sweep import sources, store
-from jaxbellman.sweep.config import Config
+from jaxbellman.sweep.config import config_at
+from jaxbellman.sweep.families import Family, build_policies
+from jaxbellman.sweep.keys import Config
 from jaxbellman.sweep.manifest import FORMAT_VERSION, Manifest, Run, Variant
-from jaxbellman.sweep.sources import Family
 
 Device = Literal["auto", "cpu", "gpu"]
 
@@ -64,6 +64,16 @@ def _check_solver(config: Config) -> None:
             raise InvalidInputError(f"solver.horizon does not go with {key}")
 
 
+class Built(NamedTuple):
+    """The model and the policies of one variant."""
+
+    point: int
+    model: str  # its section of the config
+    mdp: MDP
+    model_sha256: str
+    family: Family
+
+
 class Plan:
     """A sweep that is ready to start."""
 
@@ -71,40 +81,42 @@ class Plan:
         self.config, self.base, self.folder, self.devices = config, base, folder, devices
         self.gammas = config.gammas.resolve()
         self.points = config.points()
-        self._last_model: tuple[bytes, MDP, str] | None = None
-        self.build = functools.lru_cache(1)(self._build)
+        self._built: Built | None = None
 
         _check_solver(config)
         hashes: dict[str, str] = {}
         for point in self.points:
-            for key, path in sources.input_files(config.at(point)).items():
+            for key, path in sources.input_files(config_at(config, point)).items():
                 with sources.blaming(key):
                     hashes[path] = hashes.get(path) or sources.hash_file(sources.locate(base, path))
         variants = [self._describe(index) for index in range(len(self.points))]
         relative = os.path.relpath(base.resolve(), folder.resolve())
         self.manifest = Manifest(FORMAT_VERSION, config, relative, hashes, variants)
 
-    def _build(self, index: int) -> tuple[MDP, Family]:
-        """Only one variant is held at a time, so that memory does not grow with the grid."""
-        config = self.config.at(self.points[index])
-        key = msgspec.json.encode(config.model)
+    def build(self, index: int) -> Built:
+        """Only the last variant is kept, so that memory does not grow with the grid."""
+        if (last := self._built) and last.point == index:
+            return last
+        config = config_at(self.config, self.points[index])
+        model = repr(config.model)
         with jax.default_device(self.devices[0]):
-            if not self._last_model or self._last_model[0] != key:
+            if last and last.model == model:
+                mdp, digest = last.mdp, last.model_sha256
+            else:
                 mdp = sources.build_model(config.model, self.base)
-                self._last_model = key, mdp, sources.hash_model(mdp)
-            mdp = self._last_model[1]
-            return mdp, sources.build_policies(config, mdp, self.base)
+                digest = sources.hash_model(mdp)
+            self._built = Built(index, model, mdp, digest, build_policies(config, mdp, self.base))
+        return self._built
 
     def _describe(self, index: int) -> Variant:
-        mdp, family = self.build(index)
-        assert self._last_model
+        _, _, mdp, digest, family = self.build(index)
         variant = Variant(
             self.points[index],
             mdp.n_states,
             mdp.n_actions,
             family.size,
             chunk=min(family.size, self.config.output.chunk or family.size),
-            model_sha256=self._last_model[2],
+            model_sha256=digest,
             policy_names=family.names,
         )
         if self.config.output.chunk:
@@ -148,9 +160,8 @@ class Plan:
         return 8 * (variant.n_states * per_state + output.variance + output.regret)
 
     def file_bytes(self, variant: Variant, n_policies: int) -> int:
-        return _FILE_BYTES + n_policies * len(self.gammas) * (
-            _ROW_BYTES + self._extra_bytes(variant)
-        )
+        per_pair = _ROW_BYTES + self._extra_bytes(variant)
+        return _FILE_BYTES + n_policies * len(self.gammas) * per_pair
 
     def n_writers(self, variants: list[Variant]) -> int:
         """Each holds one chunk in memory."""

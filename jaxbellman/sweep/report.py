@@ -17,7 +17,7 @@ from jaxbellman.sweep.config import flatten
 from jaxbellman.sweep.manifest import Manifest, Variant
 from jaxbellman.sweep.results import Results
 from jaxbellman.sweep.spread import Spread, quantiles, spreads
-from jaxbellman.sweep.wording import name_gammas, name_number, name_policy
+from jaxbellman.sweep.wording import counted, name_gammas, name_number, name_policy
 
 # What a page can hold and still open at once.
 _MOST_ROWS = 20_000
@@ -59,11 +59,27 @@ def write_report(results: Results, path: str | Path | None = None) -> Path:
     return path
 
 
+def warnings(results: Results) -> list[str]:
+    found = []
+    if results.n_stored < results.manifest.n_pairs:
+        found.append(
+            f"This sweep is unfinished: {results.n_stored:,} of {results.manifest.n_pairs:,} pairs "
+            "are stored and whole. Run it again to finish it."
+        )
+    if n_failed := results.failures.total():
+        found.append(f"{counted(n_failed, 'pair')} missed the tolerance, and are not ranked.")
+    try:
+        figures.figure_type()
+    except MissingExtraError as error:
+        found.append(f"There are no plots. {error}")
+    return found
+
+
 def _page(results: Results) -> Iterator[str]:
     manifest = results.manifest
     title = f"Sweep: {results.folder.resolve().name}"
     yield from (_HEAD, _text("title", title), _text("h1", title))
-    for warning in wording.warnings(results):
+    for warning in warnings(results):
         yield _text("p", warning, "warning")
     yield _facts([*wording.overview(manifest), *wording.outcome(results)])
     if manifest.config.grid:
@@ -108,8 +124,8 @@ def _grid(results: Results) -> Iterator[str]:
 def _plots(gammas: list[float], spread: Spread) -> str:
     try:
         svg = base64.b64encode(figures.draw(gammas, spread)).decode()
-    except MissingExtraError as error:
-        return _text("p", f"There are no plots. {error}", "warning")
+    except MissingExtraError:  # the top of the page says so
+        return ""
     return f'<img alt="Returns and error bounds by gamma" src="data:image/svg+xml;base64,{svg}">'
 
 
@@ -153,9 +169,10 @@ def _spread(gammas: list[float], spread: Spread) -> Iterator[str]:
     yield _text("h2", "Spread of returns")
     if spread.share < 1:
         note = (
-            f"Percentiles and the histogram are of a random {returns.shape[1]:,} of the policies."
+            f"Percentiles and the histogram are of a random {returns.shape[1]:,} of the policies. "
+            "The worst, the best and the largest bound are of all."
         )
-        yield _text("p", f"{note} The worst, the best and the largest bound are of all.", "note")
+        yield _text("p", note, "note")
     yield _table(
         ["gamma", "worst", "5%", "25%", "median", "75%", "95%", "best", "largest bound", "failed"],
         (
@@ -171,10 +188,8 @@ def _provenance(manifest: Manifest) -> Iterator[str]:
     shown = [key for key in keys if keys[key] is not None and key not in manifest.config.grid]
     yield _facts((key, json.dumps(keys[key], ensure_ascii=False)) for key in shown)
     if manifest.input_sha256:
-        yield from (
-            _text("h2", "SHA-256 of the input files"),
-            _facts(manifest.input_sha256.items()),
-        )
+        yield _text("h2", "SHA-256 of the input files")
+        yield _facts(manifest.input_sha256.items())
     yield _text("h2", "Runs")
     yield _facts(
         (run.started, ", ".join([wording.name_devices(run), *map(" ".join, run.versions.items())]))

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,10 @@ import pyarrow as pa
 
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.sweep import store
-from jaxbellman.sweep.config import Config
+from jaxbellman.sweep.config import config_at
+from jaxbellman.sweep.keys import Config
 from jaxbellman.sweep.manifest import Chunk, Manifest, read_manifest
+from jaxbellman.sweep.store import Stored
 from jaxbellman.sweep.summary import COLUMNS, Summary, add_to, columns_of, summarise
 
 if TYPE_CHECKING:
@@ -41,19 +44,15 @@ class Results:
     def gammas(self) -> np.ndarray:
         return np.array(self.manifest.gammas)
 
-    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[tuple[Chunk, pa.Table, str]]:
+    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Stored]:
         """One file at a time, with its place and its method, for results larger than memory."""
-        for chunk in self._stored:
-            if stored := store.read_chunk(self.folder, self.manifest, chunk, columns):
-                if unknown := set(columns or ()) - set(stored[0].column_names):
-                    raise InvalidInputError(f"{self.folder} has no column {min(unknown)!r}")
-                yield chunk, *stored
-            elif not self._partial:
-                raise _unfinished(chunk.path(self.folder), "is damaged")
+        return filter(None, (self._read(chunk, columns) for chunk in self._stored))
 
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
         """One row for each pair, ordered by variant, policy and gamma."""
-        tables = [table for _, table, _ in self.chunks(columns)]
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            stored = pool.map(lambda chunk: self._read(chunk, columns), self._stored)
+            tables = [table for _, table, _ in filter(None, stored)]
         if not tables:
             raise InvalidInputError(f"{self.folder} holds no results yet")
         return pa.concat_tables(tables).replace_schema_metadata()
@@ -88,10 +87,18 @@ class Results:
 
     def policy(self, index: int, variant: int = 0) -> np.ndarray:
         """Policy number `index`, made again: probabilities [S, A] or actions [S]."""
-        from jaxbellman.sweep import sources
+        from jaxbellman.sweep import families
 
-        family = sources.build_policies(self._config(variant), self.model(variant), self._base)
+        family = families.build_policies(self._config(variant), self.model(variant), self._base)
         return np.array(family.take(_index("index", index, family.size), 1)[0])
+
+    def _read(self, chunk: Chunk, columns: Sequence[str] | None) -> Stored | None:
+        stored = store.read_chunk(self.folder, self.manifest, chunk, columns)
+        if not stored and not self._partial:
+            raise _unfinished(chunk.path(self.folder), "is damaged")
+        if stored and (unknown := set(columns or ()) - set(stored.table.column_names)):
+            raise InvalidInputError(f"{self.folder} has no column {min(unknown)!r}")
+        return stored
 
     @property
     def _base(self) -> Path:
@@ -101,7 +108,8 @@ class Results:
         from jaxbellman.sweep import sources
 
         variants = self.manifest.variants
-        config = self.manifest.config.at(variants[_index("variant", variant, len(variants))].point)
+        point = variants[_index("variant", variant, len(variants))].point
+        config = config_at(self.manifest.config, point)
         for path in sources.input_files(config).values():
             digest = sources.hash_file(sources.locate(self._base, path))
             if digest != self.manifest.input_sha256[path]:

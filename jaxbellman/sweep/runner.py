@@ -122,7 +122,9 @@ class _Sweep:
 
         def inspect(chunk: Chunk) -> tuple[Chunk, Summary | None]:
             stored = store.read_chunk(folder, self.manifest, chunk)
-            return chunk, stored and summarise(chunk, columns_of(chunk, stored[0]), stored[1])
+            return chunk, stored and summarise(
+                chunk, columns_of(chunk, stored.table), stored.method
+            )
 
         present, missing = store.find(folder, _share(self.manifest.chunks()))
         jobs = (functools.partial(inspect, chunk) for chunk in present)

@@ -6,7 +6,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -27,6 +27,12 @@ STATUSES: tuple[str, ...] = (
 )
 _PLAIN = ("policy", "expected_return", "error_bound", "regret", "variance")
 _SCRATCH = ".jaxbellman-partial"
+
+
+class Stored(NamedTuple):
+    chunk: Chunk
+    table: pa.Table
+    method: str
 
 
 @contextlib.contextmanager
@@ -122,7 +128,9 @@ def write_chunk(
     def write(scratch: Path) -> None:
         with pq.ParquetWriter(scratch, table.schema, **layout) as writer:
             writer.write_table(table)
-            writer.add_key_value_metadata({"method": method})
+            # Checksums cover the numbers but not the names, so those are stored twice.
+            notes = {"method": method, "columns": " ".join(table.column_names)}
+            writer.add_key_value_metadata(notes)
 
     publish(folder, chunk.path(folder), write)
 
@@ -159,14 +167,20 @@ def find(folder: Path, chunks: Iterable[Chunk]) -> tuple[list[Chunk], list[Chunk
 
 def read_chunk(
     folder: Path, manifest: Manifest, chunk: Chunk, columns: Sequence[str] | None = None
-) -> tuple[pa.Table, str] | None:
-    """The chunk's rows and its method, or None if its file is missing or damaged."""
+) -> Stored | None:
+    """None if the chunk's file is missing or damaged."""
     try:
         with pq.ParquetFile(chunk.path(folder), page_checksum_verification=True) as file:
             table = file.read(columns, use_threads=False)
-            first = file.metadata.row_group(0).column(file.schema_arrow.names.index("policy"))
-            place = (first.statistics.min, table.num_rows)
-            method = file.metadata.metadata[b"method"].decode()
-    except (OSError, pa.ArrowInvalid, LookupError, ValueError):
+            group, names = file.metadata.row_group(0), file.schema_arrow.names
+            variant, first = (
+                group.column(names.index(name)).statistics.min if name in names else 0
+                for name in ("variant", "policy")
+            )
+            notes = {key.decode(): note.decode() for key, note in file.metadata.metadata.items()}
+        table.validate(full=True)
+        in_place = chunk == (variant, first, table.num_rows / len(manifest.gammas))
+        is_whole = "ARROW:schema" in notes and notes.get("columns") in (None, " ".join(names))
+        return Stored(chunk, table, notes["method"]) if in_place and is_whole else None
+    except (OSError, pa.ArrowException, AttributeError, LookupError, TypeError, ValueError):
         return None
-    return (table, method) if place == (chunk.first, chunk.size * len(manifest.gammas)) else None

@@ -47,18 +47,6 @@ def outcome(results: Results) -> list[tuple[str, str]]:
     ]
 
 
-def warnings(results: Results) -> list[str]:
-    found = []
-    if results.n_stored < results.manifest.n_pairs:
-        found.append(
-            f"This sweep is unfinished: {results.n_stored:,} of {results.manifest.n_pairs:,} pairs "
-            "are stored and whole. Run it again to finish it."
-        )
-    if n_failed := results.failures.total():
-        found.append(f"{counted(n_failed, 'pair')} missed the tolerance, and are not ranked.")
-    return found
-
-
 def name_point(variant: Variant) -> str:
     return ", ".join(f"{key} = {value!r}" for key, value in variant.point.items())
 
@@ -71,9 +59,8 @@ def name_policy(variant: Variant, policy: int) -> str:
 
 
 def name_devices(run: Run) -> str:
-    kinds = ", ".join(
-        f"{n} x {kind}" if n > 1 else kind for kind, n in Counter(run.devices).items()
-    )
+    counts = Counter(run.devices).items()
+    kinds = ", ".join(f"{n} x {kind}" if n > 1 else kind for kind, n in counts)
     return f"{kinds} in each of {run.processes} processes" if run.processes > 1 else kinds
 
 
