@@ -23,7 +23,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """A user's mistake is one message on standard error and a non-zero exit."""
     try:
         app(arguments)
-    except (InvalidInputError, ConvergenceError, MissingExtraError, OSError) as error:
+    except (InvalidInputError, MissingExtraError) as error:
         sys.exit(f"jaxbellman: {error}")
+    except ConvergenceError as error:  # without its last sentence, if that is advice for Python
+        sys.exit(f"jaxbellman: {str(error).partition('throw=False')[0].rstrip()}")
+    except OSError as error:
+        problem = f"{error.filename}: {error.strerror}" if error.filename else error
+        sys.exit(f"jaxbellman: {problem}")
     except KeyboardInterrupt:
         sys.exit(130)

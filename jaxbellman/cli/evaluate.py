@@ -1,8 +1,12 @@
 """The evaluate command."""
 
+import contextlib
+import inspect
 import io
 import os
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,7 +17,7 @@ import jaxbellman as jb
 from jaxbellman.cli import cache
 
 if TYPE_CHECKING:
-    from jaxbellman.io.results import Results
+    from jaxbellman.cli.formats import Results
 
 _ANY = Parameter(group=Group("Reading the model", sort_key=1))
 _TEXT = Parameter(group=Group("Text files", sort_key=2))
@@ -26,6 +30,18 @@ def register(app: cyclopts.App) -> None:
     app.command(evaluate, default_parameter=Parameter(negative=()))
 
 
+@contextlib.contextmanager
+def _advising_flags() -> Iterator[None]:
+    """The library advises Python's `normalize=True` or `decimal=','`, which here are flags."""
+    try:
+        yield
+    except (jb.InvalidInputError, jb.ConvergenceError) as error:
+        option = f"(?<= )({'|'.join(inspect.signature(evaluate).parameters)})="
+        message = re.sub(rf"{option}(?:True|(?![\w']))", r"--\1", str(error))
+        raise type(error)(re.sub(option, r"--\1 ", message)) from None
+
+
+@_advising_flags()
 def evaluate(
     model: Path,
     /,
@@ -72,7 +88,7 @@ def evaluate(
         until: Collect rewards until a state has this label.
         reach: Find the probability of reaching a state with this label.
     """
-    from jaxbellman.io import results
+    from jaxbellman.cli import formats
     from jaxbellman.io.paths import TABLE_SUFFIXES
 
     def options_for(path: str | Path) -> dict[str, Any]:
@@ -102,7 +118,7 @@ def evaluate(
     for source in sources:
         options = {"key": key} if source.lower().endswith(".npz") else options_for(source)
         parts.append(_solve(mdp, source, gamma, rtol, q, len(sources) > 1, **options))
-    render = {"table": results.as_table, "csv": results.as_csv, "json": results.as_json}[format]
+    render = {"table": formats.as_table, "csv": formats.as_csv, "json": formats.as_json}[format]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a pipe's default may lack a name's letters
     try:
@@ -123,8 +139,8 @@ def _solve(
 ) -> "Results":
     import numpy as np
 
+    from jaxbellman.cli.formats import Results
     from jaxbellman.io.policies import read_policies
-    from jaxbellman.io.results import Results
 
     names: list[Any] = [source]
     actions = None
@@ -135,9 +151,8 @@ def _solve(
         found = jb.evaluate(mdp, jb.policies.uniform(mdp), gammas, rtol=rtol)
     else:
         if not Path(source).suffix:
-            raise jb.InvalidInputError(
-                f"--policy is {source!r}; it must be a file, 'uniform' or 'optimal'"
-            )
+            choices = "a file, 'uniform' or 'optimal'"
+            raise jb.InvalidInputError(f"--policy is {source!r}; it must be {choices}")
         policies, given_names = read_policies(source, mdp, **options)
         found = jb.evaluate(mdp, policies, gammas, rtol=rtol)
         names = given_names or list(range(found.error_bound.size // len(gammas)))

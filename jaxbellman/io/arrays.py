@@ -93,6 +93,5 @@ def _decoding(what: str) -> Iterator[None]:
     except InvalidInputError:
         raise
     except Exception as error:  # on bad bytes, zipfile, zlib and NumPy raise a dozen kinds
-        raise InvalidInputError(
-            f"{what} is cut short, damaged or not from NumPy ({error})"
-        ) from None
+        problem = f"{what} is cut short, damaged or not from NumPy ({error})"
+        raise InvalidInputError(problem) from None

@@ -7,6 +7,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import pyarrow.csv
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io.paths import open_text, quote
 from jaxbellman.io.sheet import Cells, Sheet, is_empty, trim
+from jaxbellman.numerics import threads
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 100
@@ -51,8 +53,9 @@ def read_sheet(
     if decimal not in (None, ".", ","):
         raise InvalidInputError(f"decimal is {decimal!r}; it must be '.' or ','")
     header = _find_header(path, required, optional, encoding)
-    table = (encoding is None and _read_regular(path, header)) or _read_any(path, header, encoding)
-    columns = {name: trim(cells) for name, cells in table.items()}
+    table = _read_regular(path, header, encoding) or _read_any(path, header, encoding)
+    with ThreadPoolExecutor(threads.n_cores()) as pool:
+        columns = dict(zip(table, pool.map(trim, table.values()), strict=True))
     filled = np.zeros(len(columns[required[0]]), bool)
     for cells in columns.values():
         if not filled.all():
@@ -64,10 +67,9 @@ def read_sheet(
 
     def place(row: int) -> str:
         # Lines are counted only for a message, so that a good file does not pay for them.
-        later = itertools.islice(
-            _rows(path, header, encoding), int(np.flatnonzero(filled)[row]), None
-        )
-        return f"line {next(later, ('?',))[0]}"
+        above = int(np.flatnonzero(filled)[row])
+        line, _ = next(itertools.islice(_rows(path, header, encoding), above, None), ("?", []))
+        return f"line {line}"
 
     sheet = Sheet(columns, place)
     doubtful = ",." if header.separator == ";" else ","
@@ -132,13 +134,14 @@ def _simplify(title: str) -> str:
     return re.sub(r"\(.*|[\s_.#?\"]|(?<=\w)-", "", title.casefold())
 
 
-def _read_regular(path: Path, header: _Header) -> dict[str, Cells] | None:
+def _read_regular(path: Path, header: _Header, encoding: str | None) -> dict[str, Cells] | None:
     """The columns at Arrow's speed, or None unless every row is as long as the header."""
     names = list(map(str, range(len(header.titles))))
+    text = {"skip_rows": header.line, "encoding": encoding or "utf-8"}
     try:
         table = pyarrow.csv.read_csv(
             path,
-            pyarrow.csv.ReadOptions(skip_rows=header.line, column_names=names),
+            pyarrow.csv.ReadOptions(column_names=names, **text),
             pyarrow.csv.ParseOptions(delimiter=header.separator),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )

@@ -13,8 +13,9 @@ import pyarrow as pa
 
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io import listing
-from jaxbellman.io.paths import AnyPath, naming, open_text, quote, suggest
-from jaxbellman.io.sheet import Cells, Sheet, occurs, pc
+from jaxbellman.io.explicit_labels import read_labels
+from jaxbellman.io.paths import AnyPath, naming, open_text, quote
+from jaxbellman.io.sheet import Cells, Sheet, find, occurs, pc
 from jaxbellman.model.building import Options
 from jaxbellman.model.mdp import MDP, Transitions
 
@@ -29,18 +30,14 @@ class _Lines(NamedTuple):
     numbers: np.ndarray
 
     def head(self) -> list[str]:
-        if not len(self.numbers):
-            raise InvalidInputError("the file is empty")
         return self.texts[0].as_py().split()
 
     def refuse_head(self, problem: str) -> InvalidInputError:
         return InvalidInputError(f"line {self.numbers[0]}: {problem}")
 
     def body(self, claimed: int | None = None) -> "_Lines":
-        if claimed not in (None, n_rows := len(self.numbers) - 1):
-            raise self.refuse_head(
-                f"the header promises {claimed:,} rows, but there are {n_rows:,}"
-            )
+        if claimed not in (None, held := len(self.numbers) - 1):
+            raise self.refuse_head(f"the header promises {claimed:,} rows, but there are {held:,}")
         return _Lines(self.texts[1:], self.numbers[1:])
 
     def sheet(self, names: Sequence[str], labelled: bool = False) -> Sheet:
@@ -85,13 +82,7 @@ def read(
     listing.check_probabilities(model.sheet, rows, terminal, options)
     per_state, in_goal = np.zeros(n_states), np.zeros(n_states, bool)
     if labels is not None:
-        with naming(labels) as labels, open_text(labels, encoding) as file:
-            labelled = _read_labels(file.read().split("\n"), n_states)
-            if goal is not None and goal not in list(labelled):
-                raise InvalidInputError(
-                    f"there is no label {goal!r}; there are {', '.join(map(quote, labelled))}."
-                    f"{suggest(str(goal), labelled)}"
-                )
+        labelled = read_labels(labels, encoding, n_states, goal)
         in_goal[labelled.get(goal or "", [])] = True
         if starts := labelled.get("init"):
             options.setdefault("initial", np.bincount(starts, minlength=n_states) / len(starts))
@@ -124,6 +115,8 @@ def _read_lines(path: Path, encoding: str | None) -> _Lines:
     lines = pc.split_pattern(pa.array([text], pa.large_string()), "\n").flatten()
     lines = pc.utf8_trim_whitespace(lines)
     kept = np.asarray(pc.and_not(pc.not_equal(lines, ""), pc.starts_with(lines, "#")))
+    if not kept.any():  # as a failed export leaves it
+        raise InvalidInputError("the file is empty")
     return _Lines(lines.filter(kept), np.flatnonzero(kept) + 1)
 
 
@@ -138,13 +131,11 @@ def _read_transitions(lines: _Lines) -> _Model:
         raise lines.refuse_head(
             f"the header is {quote(header)}; it must be PRISM's counts, or Storm's 'dtmc' or 'mdp'"
         )
-    if len(lines.numbers) > 1 and re.match(r"\S+\s+\S+:", lines.texts[1].as_py()):
-        raise lines.body().refuse_head(
-            "PRISM's 'rows' form is not supported: export without that option"
-        )
-    body = lines.body(counts[-1] if counts else None)
-    if not len(body.numbers):
+    if len(lines.numbers) == 1:
         raise lines.refuse_head("there are no transitions below the header")
+    if re.match(r"\S+\s+\S+:", lines.texts[1].as_py()):
+        raise lines.body().refuse_head("PRISM's 'rows' form is not supported: export without it")
+    body = lines.body(counts[-1] if counts else None)
     most_states = 2 * len(body.numbers) + _MOST_UNLISTED_STATES
     if counts and not 0 < counts[0] <= most_states:
         raise lines.refuse_head(
@@ -157,12 +148,10 @@ def _read_transitions(lines: _Lines) -> _Model:
     n_states = counts[0] if counts else int(max(state.max(), next_state.max())) + 1
     if has_choices:
         pairs = state * (action.max() + 1) + action
-        skipped = (action > 0) & ~np.asarray(pc.is_in(pairs - 1, pc.unique(pairs)))
+        skipped = (action > 0) & (find(pairs - 1, pairs) < 0)
         sheet.refuse_cells(skipped, "action", "a state's choices count from 0 without gaps")
-    nothing = np.zeros(len(state))
-    rows = Transitions(
-        state, action, next_state, sheet.numbers("probability"), nothing, nothing > 0
-    )
+    reward, done = np.zeros(len(state)), np.zeros(len(state), bool)
+    rows = Transitions(state, action, next_state, sheet.numbers("probability"), reward, done)
     return _Model(sheet, rows, n_states, is_prism=bool(counts))
 
 
@@ -197,49 +186,9 @@ def _read_rewards(lines: _Lines, model: _Model, per_state: bool) -> np.ndarray:
         given = np.ravel_multi_index((state, action, next_state), shape, mode="clip")
         wanted = np.ravel_multi_index(model.rows[:3], shape)
     for wrong, problem in (
-        (~np.asarray(pc.is_in(given, pa.array(wanted))), "the model has no such transition"),
-        (_find(given, given) != np.arange(len(given)), "an earlier row gives this reward already"),
+        (find(given, wanted) < 0, "the model has no such transition"),
+        (find(given, given) != np.arange(len(given)), "an earlier row gives this reward already"),
     ):
         if wrong.any():
             sheet.refuse(wrong.argmax(), problem)
-    return np.append(rewards, 0)[_find(wanted, given)]
-
-
-def _find(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Where each key first is, or -1."""
-    return np.asarray(pc.index_in(keys, pa.array(among)).fill_null(-1))
-
-
-def _read_labels(lines: list[str], n_states: int) -> dict[str, list[int]]:
-    """The states that have each label."""
-    declared: dict[str, str] = {}  # what the rows call a label, and its name
-    states: dict[str, list[int]] = {}
-    declaring = False
-    for number, line in enumerate(map(str.strip, lines), 1):
-        if line.upper() in ("#DECLARATION", "#END"):
-            declaring = line.upper() == "#DECLARATION"
-        elif not line or line.startswith("#"):
-            continue
-        elif declaring:
-            declared |= {name: name for name in line.split()}
-        elif not declared:
-            declared = dict(re.findall(r'(?<!\S)(\d+)="([^"]*)"', line))
-            if not declared:
-                raise InvalidInputError(
-                    f'line {number}: expected the labels\' names, as 0="init" or after #DECLARATION'
-                )
-        else:
-            state, *keys = line.replace(":", " ", 1).split() or [""]
-            if not _counts([state]) or int(state) >= n_states:
-                raise InvalidInputError(
-                    f"line {number}: the state is {quote(state)}; it must be 0 to {n_states - 1}"
-                )
-            for key in keys:
-                if key not in declared:
-                    raise InvalidInputError(
-                        f"line {number}: the label {quote(key)} is not declared"
-                    )
-                states.setdefault(declared[key], []).append(int(state))
-    if declaring or not declared:
-        raise InvalidInputError("the declaration of the labels is missing, or has no #END")
-    return {name: sorted(set(states.get(name, []))) for name in declared.values()}
+    return np.append(rewards, 0)[find(wanted, given)]

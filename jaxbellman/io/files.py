@@ -1,14 +1,13 @@
 """Choose a model's reader or writer by the file's suffix."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from jaxbellman import inputs
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io import explicit, gymnasium_json, npz, transition_table
-from jaxbellman.io.paths import TABLE_SUFFIXES, AnyPath, naming, replacing
+from jaxbellman.io.paths import TABLE_SUFFIXES, AnyPath, naming, read_by_suffix, replacing
 from jaxbellman.model.building import Options
 from jaxbellman.model.mdp import MDP, tables_of
 from jaxbellman.numerics.arrays import has_tracer
@@ -24,10 +23,6 @@ _WRITERS = {
     ".tsv": functools.partial(transition_table.write, separator="\t"),
     ".json": gymnasium_json.write,
 }
-_ADVICE = {
-    ".drn": "Storm's DRN format is not supported: export .tra and .lab files instead.",
-    ".pexp": "PRISM's combined format is not supported: export .tra and .lab files instead.",
-} | dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV.")
 
 
 def load(path: AnyPath, **options: Any) -> MDP:
@@ -41,29 +36,14 @@ def load(path: AnyPath, **options: Any) -> MDP:
     - .tra: the paths `labels`, `state_rewards` and `transition_rewards`, the label `until` or
       `reach`, and `encoding`
     """
-    options = {name: option for name, option in options.items() if option is not None}
-    with naming(path) as path:
-        suffix = path.suffix.lower()
-        if suffix not in _READERS:
-            raise InvalidInputError(
-                f"a model's file name must end in one of {', '.join(_READERS)}. "
-                f"{_ADVICE.get(suffix, '')}".strip()
-            )
-        known = [*inspect.getfullargspec(_READERS[suffix]).kwonlyargs, *Options.__annotations__]
-        if unknown := options.keys() - known:
-            raise InvalidInputError(
-                f"a {suffix} file has no option {min(unknown)!r}; it has {', '.join(known)}"
-            )
-        return _READERS[suffix](path, **options)
+    return read_by_suffix(path, _READERS, options=options, shared=list(Options.__annotations__))
 
 
 def save(mdp: MDP, path: AnyPath) -> None:
     """Write a model as .npz, .csv, .tsv or .json. If that fails, an existing file stays whole."""
     inputs.model(mdp)
     if has_tracer(mdp):
-        raise InvalidInputError(
-            "a traced model cannot be saved: save it outside the transformation"
-        )
+        raise InvalidInputError("a traced model cannot be saved: save it outside jit or grad")
     tables_of(mdp.operand)  # checks a model that was changed as a pytree
     with naming(path) as path:
         if (write := _WRITERS.get(path.suffix.lower())) is None:

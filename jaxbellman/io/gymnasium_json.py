@@ -1,18 +1,19 @@
 """JSON in Gymnasium's form: P[state][action] lists (probability, next state, reward, done)."""
 
 import collections
+import contextlib
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, Unpack
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io import listing
 from jaxbellman.io.paths import open_text, quote
-from jaxbellman.io.sheet import Sheet, cells_of, trim
+from jaxbellman.io.sheet import Cells, Sheet, cells_of, trim
 from jaxbellman.model.building import Options
 from jaxbellman.model.mdp import MDP
 
@@ -31,21 +32,26 @@ def read(path: Path, *, encoding: str | None = None, **options: Unpack[Options])
     any_action = next((action for _, actions in states for action, _ in actions), None)
     if any_action is None:
         raise InvalidInputError(f"there are no transitions; P[state][action] must list {_FORM}")
-    pairs, counts, outcomes = [], [], []
+    pairs, lists = [], []
     for state, actions in states:
         # A state without actions is terminal, and an action without outcomes is unavailable.
         for action, listed in actions or [(any_action, [[1, state, 0, True]])]:
-            if not isinstance(listed, list) or not all(map(_is_outcome, listed)):
+            pairs.append((state, action))
+            lists.append([[1, state, -np.inf, False]] if listed == [] else listed)
+    outcomes = [row for listed in lists for row in (listed if type(listed) is list else [None])]
+    if not _are_outcomes(outcomes):
+        for pair, listed in zip(pairs, lists, strict=True):
+            if not (isinstance(listed, list) and _are_outcomes(listed)):
                 raise InvalidInputError(
-                    f"{_place(state, action)} is {quote(listed)}; it must be a list of {_FORM}"
+                    f"{_place(*pair)} is {quote(listed)}; it must be a list of {_FORM}"
                 )
-            pairs.append((str(state), str(action)))
-            counts.append(len(listed) or 1)
-            outcomes += listed or [[1, state, -np.inf, False]]
-    pair_of = np.repeat(np.arange(len(pairs)), counts)
-    columns = {name: _as_cells([row[k] for row in outcomes]) for k, name in enumerate(_FIELDS)}
+    pair_of = np.repeat(np.arange(len(pairs)), list(map(len, lists)))
+    columns = {
+        name: _as_cells([row[k] for row in outcomes], are_names=name == "next_state")
+        for k, name in enumerate(_FIELDS)
+    }
     for k, name in enumerate(("state", "action")):
-        columns[name] = _as_cells([pair[k] for pair in pairs]).take(pair_of)
+        columns[name] = _as_cells([pair[k] for pair in pairs], are_names=True).take(pair_of)
     return listing.from_sheet(Sheet(columns, lambda row: _place(*pairs[pair_of[row]])), **options)
 
 
@@ -60,7 +66,7 @@ def write(mdp: MDP, file: BinaryIO) -> None:
             outcomes.append((probability, states[next_state], reward, done))
     if (initial := listing.initial_of(mdp)) is not None:
         table = {_TABLE: table, _INITIAL: initial.tolist()}
-    file.write(json.dumps(table).encode())
+    file.write(msgspec.json.encode(table))
 
 
 def _parse(text: str) -> Any:
@@ -95,16 +101,20 @@ def _depth(node: Any, limit: int = 4) -> int:
 def _items(node: Any, *keys: Any) -> list[tuple[Any, Any]]:
     if not isinstance(node, dict | list):
         raise InvalidInputError(f"{_place(*keys)} is {quote(node)}; it must be an object or a list")
-    items: Iterable[tuple[Any, Any]] = node.items() if isinstance(node, dict) else enumerate(node)
-    return list(items)
+    return list(node.items() if isinstance(node, dict) else enumerate(node))
 
 
-def _is_outcome(outcome: Any) -> bool:
-    return type(outcome) is list and len(outcome) == len(_FIELDS)
+def _are_outcomes(rows: list[Any]) -> bool:
+    return set(map(type, rows)) == {list} and set(map(len, rows)) == {len(_FIELDS)}
 
 
-def _as_cells(entries: list[Any]) -> Any:
+def _as_cells(entries: list[Any], are_names: bool) -> Cells:
     """As text, so that a table's rules for names, numbers and flags hold here too."""
+    kinds = set(map(type, entries))
+    # Arrow is far quicker, but would shorten the name 1.0 to 1.
+    if kinds in ({str}, {int}, {bool}) or (kinds <= {int, float} and not are_names):
+        with contextlib.suppress(OverflowError, pa.ArrowInvalid):
+            return trim(pa.chunked_array([pa.array(entries).cast(pa.string())]))
     texts = [str(entry) if isinstance(entry, str | int | float) else "" for entry in entries]
     return trim(cells_of(texts))
 

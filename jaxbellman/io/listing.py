@@ -27,9 +27,8 @@ def from_sheet(sheet: Sheet, **options: Unpack[Options]) -> MDP:
         done = sheet.flags("done") if "done" in sheet.columns else np.zeros(len(reward), bool)
         states = numbering.result()
     state, next_state = np.split(states.indices, 2)
-    sheet.refuse_cells(
-        reward == np.inf, "reward", "it must be finite, or -inf for an unavailable action"
-    )
+    rule = "it must be finite, or -inf for an unavailable action"
+    sheet.refuse_cells(reward == np.inf, "reward", rule)
     rows = Transitions(state, actions.indices, next_state, probability, reward, done)
     terminal = read_terminal(options.get("terminal"), states.size, states.names)
     defined = terminal | occurs(state, states.size)

@@ -134,7 +134,8 @@ def _read_foreign(
     options: Any = dict(given)
     for name in Options.__annotations__.keys() - given.keys():
         if archive.matching(_USUAL_KEYS.get(name, ())):
-            options[name] = np.atleast_1d(array(name))
+            found = np.atleast_1d(array(name))
+            options[name] = np.strings.decode(found) if found.dtype.kind == "S" else found
     if transitions.ndim == 2:  # a Markov chain
         rewards = rewards[:, None] if rewards.shape == transitions.shape else rewards
         transitions, layout = transitions[:, None], "sas"

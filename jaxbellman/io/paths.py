@@ -2,21 +2,49 @@
 
 import contextlib
 import difflib
+import inspect
+import itertools
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO, TypeVar
 
 from jaxbellman.errors import InvalidInputError
 
+T = TypeVar("T")
 AnyPath = str | os.PathLike[str]
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+_ADVICE = {
+    ".drn": "Storm's DRN format is not supported: export .tra and .lab files instead.",
+    ".pexp": "PRISM's combined format is not supported: export .tra and .lab files instead.",
+} | dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV.")
 
 
 class FileError(InvalidInputError):
     """The message already names its file."""
+
+
+def read_by_suffix(
+    path: AnyPath,
+    readers: Mapping[str, Callable[..., T]],
+    *given: Any,
+    options: Mapping[str, Any],
+    shared: Sequence[str] = (),
+) -> T:
+    """Call the suffix's reader. It takes the `shared` options, and its keyword-only arguments."""
+    options = {name: option for name, option in options.items() if option is not None}
+    with naming(path) as path:
+        suffix = path.suffix.lower()
+        if suffix not in readers:
+            problem = f"the name must end in one of {', '.join(readers)}."
+            raise InvalidInputError(f"{problem} {_ADVICE.get(suffix, '')}".strip())
+        known = [*inspect.getfullargspec(readers[suffix]).kwonlyargs, *shared]
+        if unknown := options.keys() - known:
+            it_has = f"it has {', '.join(known) or 'none'}"
+            raise InvalidInputError(f"a {suffix} file has no option {min(unknown)!r}; {it_has}")
+        return readers[suffix](path, *given, **options)
 
 
 @contextlib.contextmanager
@@ -73,6 +101,6 @@ def quote(text: object) -> str:
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, if one is near."""
-    alike = {name.casefold(): name for name, _ in zip(known, range(10_000), strict=False)}
+    alike = {name.casefold(): name for name in itertools.islice(known, 10_000)}
     nearest = difflib.get_close_matches(word.casefold()[:80], alike, n=1, cutoff=0.75)
     return f" Did you mean {quote(alike[nearest[0]])}?" if nearest else ""

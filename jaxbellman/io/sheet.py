@@ -63,8 +63,7 @@ class Sheet:
         return numbers.astype(np.int64)
 
     def flags(self, column: str) -> np.ndarray:
-        cells = pc.ascii_lower(self.columns[column])
-        found = np.asarray(pc.index_in(cells, pa.array(_TRUE + _FALSE)).fill_null(-1))
+        found = find(pc.ascii_lower(self.columns[column]), _TRUE + _FALSE)
         self.refuse_cells(found < 0, column, "it must be true or false, or 1 or 0")
         return found < len(_TRUE)
 
@@ -117,6 +116,11 @@ def number_names(cells: Cells) -> Labels:
         meant = pc.utf8_normalize(names, "NFD").dictionary_encode().indices
         names, indices = names.take(np.unique(meant, return_index=True)[1]), meant.take(indices)
     return Labels(np.asarray(indices), len(names), names.to_pylist())
+
+
+def find(keys: Any, among: Any) -> np.ndarray:
+    """Where each key first is, or -1."""
+    return np.asarray(pc.index_in(keys, pa.array(among)).fill_null(-1))
 
 
 def occurs(indices: np.ndarray, size: int) -> np.ndarray:

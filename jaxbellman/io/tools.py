@@ -9,6 +9,7 @@ from jaxbellman.errors import InvalidInputError
 from jaxbellman.model import arguments
 from jaxbellman.model.building import MOST_ENTRIES, Options
 from jaxbellman.model.mdp import MDP
+from jaxbellman.numerics import memory
 
 
 def from_quantecon(
@@ -38,19 +39,19 @@ def from_quantecon(
     actions = arguments.indices("a_indices", a_indices, MOST_ENTRIES)
     for name, column in (("R", rewards), ("s_indices", states), ("a_indices", actions)):
         arguments.require_shape(name, column, (n_pairs,))
-    pairs, repeats = np.unique(states * np.int64(MOST_ENTRIES) + actions, return_counts=True)
-    if repeats.max() > 1:
-        state, action = divmod(pairs[repeats.argmax()], MOST_ENTRIES)
+    n_actions = int(actions.max()) + 1
+    advice = "a_indices must be numbered from 0 without gaps."
+    memory.require(16 * n_states * n_actions, f"A model with {n_actions:,} actions", advice)
+    pairs = states * np.int64(n_actions) + actions
+    if (repeats := np.bincount(pairs)).max() > 1:
+        state, action = divmod(repeats.argmax(), n_actions)
         raise InvalidInputError(f"state {state}, action {action} is listed more than once")
-    pair, next_states, probabilities = _entries(Q)
-    return MDP.from_transitions(
-        states[pair],
-        actions[pair],
-        next_states,
-        probabilities,
-        rewards[pair],
-        n_states=n_states,
-        **options,
+    by_pair = np.full((n_states, n_actions), -np.inf)  # a pair that is not listed is unavailable
+    by_pair[states, actions] = rewards
+    listed: Any = scipy.sparse.coo_array(Q)
+    entries = listed.data, (pairs[listed.row], listed.col)
+    return MDP.from_sparse(
+        scipy.sparse.coo_array(entries, (by_pair.size, n_states)), by_pair, **options
     )
 
 
@@ -89,11 +90,9 @@ def _matrix(name: str, given: Any) -> Any:
 
 
 def _is_matrices(given: Any) -> bool:
-    if not isinstance(given, list | tuple) and (
-        scipy.sparse.issparse(given) or not getattr(given, "ndim", 0)
-    ):
-        return False
-    return len(given) > 0 and _matrix("the first matrix", given[0]).ndim == 2
+    is_array = getattr(given, "ndim", 0) > 0 and not scipy.sparse.issparse(given)
+    is_sequence = is_array or isinstance(given, list | tuple)
+    return is_sequence and len(given) > 0 and _matrix("the first matrix", given[0]).ndim == 2
 
 
 def _entries(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,7 +1,6 @@
 """Values as a table for the eye, as CSV and as JSON."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -29,10 +28,9 @@ class Results:
     actions: np.ndarray | None = None  # [N, G, S], for policies that were found and not given
 
     def members(self) -> Iterator[tuple[tuple[int, int], str | int, float]]:
-        for (n, policy), (g, gamma) in itertools.product(
-            enumerate(self.policies), enumerate(self.gammas)
-        ):
-            yield (n, g), policy, gamma
+        for n, policy in enumerate(self.policies):
+            for g, gamma in enumerate(self.gammas):
+                yield (n, g), policy, gamma
 
 
 def as_csv(mdp: MDP, parts: Sequence[Results]) -> Iterator[str]:
@@ -51,7 +49,8 @@ def as_csv(mdp: MDP, parts: Sequence[Results]) -> Iterator[str]:
             if part.q is not None:
                 columns += [actions.take(a), part.q[n, g, s, a] + 0.0]
             lines = pc.binary_join_element_wise(*(pc.cast(c, pa.string()) for c in columns), ",")
-            yield "\n".join(lines.to_pylist()) + "\n"
+            yield pc.binary_join(pa.ListArray.from_arrays([0, len(n)], lines), "\n")[0].as_py()
+            yield "\n"
 
 
 def as_json(mdp: MDP, parts: Sequence[Results]) -> Iterator[str]:
@@ -77,7 +76,7 @@ def as_json(mdp: MDP, parts: Sequence[Results]) -> Iterator[str]:
 def as_table(mdp: MDP, parts: Sequence[Results]) -> Iterator[str]:
     """A block for each policy and gamma, with no more decimals than the error bound supports."""
     states, actions = [*map(_printable, _states(mdp))], [*map(_printable, _actions(mdp))]
-    separator = ""
+    available, separator = mdp.available, ""
     for part in parts:
         for index, policy, gamma in part.members():
             values, bound = part.values[index], part.error_bound[index]
@@ -87,12 +86,9 @@ def as_table(mdp: MDP, parts: Sequence[Results]) -> Iterator[str]:
                 chosen = np.where(mdp.terminal, "-", np.take(actions, part.actions[index]))
                 columns.append(["action", *chosen.tolist()])
             if part.q is not None:
-                for name, q, available in zip(
-                    actions, part.q[index].T, mdp.available.T, strict=True
-                ):
-                    columns.append(
-                        [f"q({name})", *np.where(available, _format(q, style), "-").tolist()]
-                    )
+                for name, q, shown in zip(actions, part.q[index].T, available.T, strict=True):
+                    cells = np.where(shown, _format(q, style), "-")
+                    columns.append([f"q({name})", *cells.tolist()])
             first, *widths = (max(map(len, column)) for column in columns)
             row = f"{{:<{first}}}" + "".join(f"  {{:>{width}}}" for width in widths) + "\n"
             yield (
