@@ -18,6 +18,7 @@ from jaxbellman.cli.app import main
 
 MODELS = Path(__file__).parent / "fixtures" / "models"
 MACHINE, POLICIES = MODELS / "machine.csv", MODELS / "machine_policies.csv"
+GAMMAS = "--gamma=0", "--gamma=0.9"  # the same shape, so that little compiles
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join(
         [str(Path(jb.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
@@ -46,30 +47,30 @@ def python(*arguments):
 
 
 def test_csv(run):
-    out = run(MACHINE, "--policy", POLICIES, "--gamma", 0.5, "--gamma", 0.9, "--format", "csv")
+    out = run(MACHINE, "--policy", POLICIES, *GAMMAS, "--format", "csv")
     header, *rows = csv.reader(io.StringIO(out))
     mdp = jb.load(MACHINE)
-    expected = oracle.values(*oracle.arrays_of(mdp), jb.load_policies(POLICIES, mdp), [0.5, 0.9])
+    expected = oracle.values(*oracle.arrays_of(mdp), jb.load_policies(POLICIES, mdp), [0, 0.9])
     assert header == ["policy", "gamma", "state", "value"]
     assert [row[:3] for row in rows] == [
         [policy, gamma, state]
         for policy in ("careful", "reckless")
-        for gamma in ("0.5", "0.9")
+        for gamma in ("0.0", "0.9")
         for state in mdp.state_names
     ]
     np.testing.assert_allclose([float(row[3]) for row in rows], expected.ravel(), rtol=1e-9)
 
 
 def test_q_in_csv_has_the_available_actions(run):
-    rows = csv.DictReader(io.StringIO(run(MACHINE, "--gamma", 0, "--q", "--format", "csv")))
-    assert [(r["action"], float(r["q"])) for r in rows if r["state"] == "broken"] == [
-        ("repair", -20),
-        ("sell", 2.25),
-    ]
+    rows = csv.DictReader(io.StringIO(run(MACHINE, *GAMMAS, "--q", "--format", "csv")))
+    broken = {
+        r["action"]: float(r["q"]) for r in rows if (r["gamma"], r["state"]) == ("0.0", "broken")
+    }
+    assert broken == {"repair": -20, "sell": 2.25}
 
 
 def test_the_optimal_policy_at_each_gamma_in_json(run):
-    out = run(MACHINE, "--policy=optimal", "--gamma=0", "--gamma=0.9", "--q", "--format=json")
+    out = run(MACHINE, "--policy=optimal", *GAMMAS, "--q", "--format=json")
     document = json.loads(out)
     myopic, patient = document["results"]
     assert document["states"] == ["new", "worn", "broken", "sold"]
@@ -98,11 +99,12 @@ def test_the_table(run):
 
 def test_several_sources_are_told_apart(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    np.savez("a.npz", mine=[0, 1, 1, 0], other=[0])
-    np.save("b.npy", [[0, 1, 1, 0], [0, 1, 2, 0]])
+    both = jb.policies.one_hot([[0, 1, 1, 0], [0, 1, 2, 0]], 3)
+    np.savez("a.npz", mine=both[0], other=[0])
+    np.save("b.npy", both)
     sources = [f"--policy={source}" for source in ("a.npz", "b.npy", POLICIES, "uniform")]
-    out = run(MACHINE, *sources, "--key", "mine", "--gamma", 0.9, "--format", "json")
-    assert [entry["policy"] for entry in json.loads(out)["results"]] == [
+    out = run(MACHINE, *sources, "--key", "mine", *GAMMAS, "--format", "json")
+    assert [entry["policy"] for entry in json.loads(out)["results"][::2]] == [
         *("a.npz", "b.npy:0", "b.npy:1", f"{POLICIES}:careful", f"{POLICIES}:reckless", "uniform")
     ]
 
@@ -120,13 +122,13 @@ def test_names_stay_text(run, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([MODELS / "none.csv", "--gamma=0.9"], "none.csv"),
+        ([MODELS / "none.csv", "--gamma=0.9"], "none.csv: No such file"),
         ([MODELS, "--gamma=0.9"], "must end in"),
         ([MACHINE, "--gamma=1.5"], "is 1.5"),
         ([MACHINE, "--gamma=0.9", "--policy=best"], "a file, 'uniform' or 'optimal'"),
         ([MACHINE, "--gamma=0.9", "--layout=sas"], "no option 'layout'"),
         ([MACHINE, "--gamma=0.9", "--encoding=klingon"], "encoding is 'klingon'"),
-        ([MACHINE, "--gamma=0.9", "--rtol=0"], "missed their tolerance"),
+        ([MACHINE, *GAMMAS, "--rtol=0"], "(?s)missed their tolerance(?!.*throw)"),
     ],
 )
 def test_a_mistake_is_one_message(run, arguments, message):
@@ -134,13 +136,20 @@ def test_a_mistake_is_one_message(run, arguments, message):
         run(*arguments)
 
 
-def test_a_wrong_file_from_the_shell(tmp_path, monkeypatch):
-    monkeypatch.setitem(ENVIRONMENT, "XDG_CACHE_HOME", str(tmp_path))
-    (tmp_path / "bad.csv").write_text(MACHINE.read_text().replace("6.5", "six"))
-    done = python("-m", "jaxbellman", "evaluate", tmp_path / "bad.csv", "--gamma", 0.9)
-    assert (done.returncode, done.stdout) == (1, "")
-    assert "bad.csv: line 4: reward is 'six'" in done.stderr
-    assert "Traceback" not in done.stderr
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("a,go,a,1,six", "bad.csv: line 2: reward is 'six'"),
+        ("a,go,a,0.9,1", "rounded, --normalize rescales"),
+        ("a,go,b,1,1", r"or with --terminal\."),
+        ('a,go,a,1,"1,234"', r"Give --decimal '\.' or --decimal ','"),
+    ],
+)
+def test_a_wrong_file_gets_advice_in_flags(run, tmp_path, capsys, row, message):
+    (tmp_path / "bad.csv").write_text(f"s,a,s',p,r\n{row}")
+    with pytest.raises(SystemExit, match=message):
+        run(tmp_path / "bad.csv", "--gamma=0.9")
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.parametrize("arguments", [["evaluate", "--help"], ["--version"]])

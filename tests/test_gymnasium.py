@@ -22,9 +22,8 @@ def optimal_policy(mdp, gamma):
     transitions, rewards = oracle.arrays_of(mdp)
     policy = np.zeros(mdp.n_states, int)
     for _ in range(30):
-        policy = (
-            rewards + gamma * transitions @ oracle.values(transitions, rewards, policy, gamma)
-        ).argmax(1)
+        values = oracle.values(transitions, rewards, policy, gamma)
+        policy = (rewards + gamma * (transitions @ values)).argmax(1)
     return policy
 
 
@@ -35,18 +34,27 @@ def test_expected_returns(name, options, uniform, optimal):
         jb.policies.uniform(mdp),
         jb.policies.one_hot(optimal_policy(mdp, 0.99), mdp.n_actions),
     ]
-    for method in ["auto", *oracle.METHODS] if name == "FrozenLake-v1" or options else ["auto"]:
+    expected = [uniform, optimal]
+    values = oracle.values(*oracle.arrays_of(mdp), np.array(policies), 0.99)
+    np.testing.assert_allclose(values @ np.asarray(mdp.initial), expected, rtol=1e-11)
+    for method in ["auto", *oracle.METHODS] if name == "FrozenLake-v1" or options else []:
         result = jb.evaluate(mdp, policies, 0.99, method=method)
-        assert np.all(
-            np.abs(result.expected_return - [uniform, optimal]) <= result.error_bound + 1e-10
-        )
+        assert np.all(np.abs(result.expected_return - expected) <= result.error_bound + 1e-10)
 
 
 def test_terminated_ends_the_episode(x64):
     mdp = jb.from_gymnasium(gymnasium.make("Taxi-v4"))
-    assert jb.evaluate(mdp, optimal_policy(mdp, 0.99), 0.99).expected_return == pytest.approx(
-        6.327464, abs=1e-6
-    )
+    result = jb.evaluate(mdp, optimal_policy(mdp, 0.99), 0.99)
+    assert result.expected_return == pytest.approx(6.327464, abs=1e-6)
+
+
+def test_a_wrapper_that_changes_the_values_is_refused():
+    lake, wrappers = gymnasium.make("FrozenLake-v1"), gymnasium.wrappers
+    for inner in wrappers.TransformReward(lake, abs), wrappers.StickyAction(lake, 0.5):
+        env = wrappers.RecordEpisodeStatistics(inner)
+        with pytest.raises(jb.InvalidInputError, match=f"wrapper {type(inner).__name__} changes"):
+            jb.from_gymnasium(env)
+        assert jb.from_gymnasium(env.unwrapped).n_states == 16
 
 
 def test_a_successor_listed_twice_keeps_both_rewards(x64):

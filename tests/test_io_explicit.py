@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import oracle
 import pytest
 
 import jaxbellman as jb
@@ -24,20 +25,25 @@ def change(name, old, new):
     Path(name).write_text(Path(name).read_text().replace(old, new))
 
 
+def totals(mdp, policy, gamma=1):
+    """The reward from each state over so many steps that no more is to come."""
+    transitions, rewards = (array[np.arange(5), policy] for array in oracle.arrays_of(mdp))
+    return sum(np.linalg.matrix_power(gamma * transitions, k) @ rewards for k in range(120))
+
+
 @pytest.mark.parametrize("name", ["ruin", "bold"])
 def test_the_probability_of_reaching(name):
-    result = jb.evaluate(jb.load(f"{name}.tra", labels=f"{name}.lab", reach="rich"), TIMID, 1)
-    np.testing.assert_allclose(result.values, WIN, atol=1e-12)
-    np.testing.assert_allclose(result.expected_return, WIN[2])
+    mdp = jb.load(f"{name}.tra", labels=f"{name}.lab", reach="rich")
+    np.testing.assert_allclose(totals(mdp, TIMID), WIN, atol=1e-12)
+    assert mdp.initial.tolist() == [0, 0, 1, 0, 0]
 
 
 def test_prism_rewards_add():
     files = {"labels": "ruin.lab", "until": "over", "state_rewards": "ruin.srew"}
-    np.testing.assert_allclose(jb.evaluate(jb.load("ruin.tra", **files), TIMID, 1).values, DURATION)
+    np.testing.assert_allclose(totals(jb.load("ruin.tra", **files), TIMID), DURATION)
     both = jb.load("ruin.tra", **files, transition_rewards="ruin.trew")
     visits = 1 / (1 - 2 * 0.4 * 0.6)
-    found = jb.evaluate(both, TIMID, 1).expected_return
-    np.testing.assert_allclose(found, DURATION[2] + 0.5 * visits)
+    np.testing.assert_allclose(totals(both, TIMID)[2], DURATION[2] + 0.5 * visits)
 
 
 @pytest.mark.parametrize("dialect", ["storm", "prism"])
@@ -50,14 +56,14 @@ def test_choices_and_their_rewards(dialect):
     rewards = {"state_rewards": "bold.state.rew", "transition_rewards": "bold.trans.rew"}
     mdp = jb.load("bold.tra", labels="bold.lab", until="over", **rewards)
     assert mdp.available[1:4].tolist() == [[True, False], [True, True], [True, False]]
-    found = jb.evaluate(mdp, [TIMID, BOLD], 1).expected_return
+    found = [totals(mdp, policy)[2] for policy in (TIMID, BOLD)]
     np.testing.assert_allclose(found, [DURATION[2], 1 + 0.6 * 2 + 0.4 * 7])
 
 
 def test_a_state_without_rows_loops():
     assert jb.load("ruin.tra").terminal.tolist() == [False] * 4 + [True]
     Path("last.srew").write_text("5 1\n4 3\n")
-    values = jb.evaluate(jb.load("ruin.tra", state_rewards="last.srew"), TIMID, 0.5).values
+    values = totals(jb.load("ruin.tra", state_rewards="last.srew"), TIMID, 0.5)
     np.testing.assert_allclose(values[4], 6)
 
 
@@ -96,6 +102,12 @@ def test_a_mistake_is_refused_by_file_and_line(name, old, new, message):
     change(name, old, new)
     with pytest.raises(jb.InvalidInputError, match=f"^{name}: {message}"):
         jb.load("ruin.tra", until="over", **ALL)
+
+
+def test_an_empty_reward_file_is_not_taken_for_zeros():
+    Path("bold.trans.rew").write_text("\n")
+    with pytest.raises(jb.InvalidInputError, match=r"bold\.trans\.rew: the file is empty"):
+        jb.load("bold.tra", transition_rewards="bold.trans.rew")
 
 
 @pytest.mark.parametrize(

@@ -60,12 +60,11 @@ def test_save_then_load(tmp_path, name, suffix):
 
 
 @pytest.mark.parametrize("suffix", ["npz", "csv", "json"])
-def test_the_variance_survives(tmp_path, suffix):
+def test_outcomes_that_differ_only_in_reward_stay_apart(tmp_path, suffix):
     coin = jb.MDP.from_transitions([0, 0], [0, 0], [0, 0], [0.5, 0.5], [0, 2])
     jb.save(coin, tmp_path / f"coin.{suffix}")
-    loaded = jb.load(tmp_path / f"coin.{suffix}")
-    np.testing.assert_allclose(jb.evaluate(loaded, [0], 0.5).values, [2])
-    np.testing.assert_allclose(jb.return_variance(loaded, [0], 0.5).values, [1 / (1 - 0.25)])
+    rows = jb.load(tmp_path / f"coin.{suffix}").transitions()
+    assert (rows.probability.tolist(), rows.reward.tolist()) == ([0.5, 0.5], [0, 2])
 
 
 def test_version_1_still_opens():
@@ -152,6 +151,11 @@ def test_foreign_npz_that_needs_options(tmp_path):
     assert mdp.initial.tolist() == [0, 1, 0]
 
 
+def test_names_in_a_foreign_npz_may_be_bytes(tmp_path):
+    np.savez(tmp_path / "a.npz", P=P, R=R, action_names=[b"a", b"b", "\xe9".encode()])
+    assert jb.load(tmp_path / "a.npz").action_names == ("a", "b", "\xe9")
+
+
 def test_nothing_is_unpickled(tmp_path):
     class Marker:
         def __reduce__(self):
@@ -211,6 +215,13 @@ def test_json_with_names_or_lists(tmp_path):
     mdp = jb.load(tmp_path / "a.json")
     assert (mdp.available[0].tolist(), mdp.terminal.tolist()) == ([False, True], [False, True])
     assert_model(mdp, [[[0, 0], [2 / 3, 1 / 3]], [[0, 0], [0, 0]]], [[0, 2], [0, 0]])
+
+
+def test_json_whose_names_are_decimals(tmp_path):
+    (tmp_path / "a.json").write_text('{"1.0": [[[1, 0.5, 0, 0]]], "0.5": [[[1, 1.0, 2.5, 0]]]}')
+    mdp = jb.load(tmp_path / "a.json")
+    assert mdp.state_names == ("1.0", "0.5")
+    assert_model(mdp, [[[0, 1]], [[1, 0]]], [[0], [2.5]])
 
 
 @pytest.mark.parametrize(

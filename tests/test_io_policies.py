@@ -62,6 +62,8 @@ def test_many_stochastic_policies(machine):
     ("content", "message"),
     [
         (BY_NAME.replace("worn,repair\n", ""), "no row for state 'worn'"),
+        ("policy,state,action\na,0,0\nb,0,0\nc,0,0\n", "policy 'a' has no row for state 'worn'"),
+        ("policy,state,action\na,0,0\na,1,0\na,2,1\nb,0,0\n", "policy 'b' has no row"),
         (BY_NAME.replace("worn", "warn"), "line 3: state is 'warn'.*Did you mean 'worn'"),
         (BY_NAME.replace("run", "0"), "line 2: action is '0'"),
         (BY_NAME.replace("run", "sell"), "line 2: action is 'sell'; it is unavailable"),
@@ -92,7 +94,7 @@ def test_actions_whose_names_are_numbers(load):
 def test_a_table_is_never_mistaken_for_one_hot_rows(load):
     mdp = jb.MDP.from_dense(np.full((2, 2, 2), 0.5), [[1, 2], [3, 4]])
     policies = load("policy,state,action\na,0,0\na,1,1\nb,0,1\nb,1,0\n", mdp)
-    np.testing.assert_allclose(jb.evaluate(mdp, policies, 0).values, [[1, 4], [2, 3]])
+    assert (policies.dtype, policies.tolist()) == (float, [[[1, 0], [0, 1]], [[0, 1], [1, 0]]])
 
 
 def test_npz(tmp_path, machine):

@@ -39,6 +39,11 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("properties")
 
 
+@pytest.fixture(scope="module")
+def mdp():
+    return jb.load(MODELS / "machine.csv")
+
+
 @st.composite
 def damaged(draw, whole):
     pieces = re.findall(rb"[\w.]+|.", whole, re.DOTALL)
@@ -100,8 +105,7 @@ def test_any_array_in_a_model(folder, name, data):
 
 @given(damaged((MODELS / "machine_policies.csv").read_bytes()) | ANY_ARRAY)
 @settings(max_examples=2 * settings().max_examples)
-def test_any_policy(folder, content):
-    mdp = jb.load(MODELS / "machine.csv")
+def test_any_policy(folder, mdp, content):
     if isinstance(content, bytes):
         (path := folder / "policy.csv").write_bytes(content)
     else:

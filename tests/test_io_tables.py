@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import oracle
 import pytest
 
 import jaxbellman as jb
@@ -38,7 +39,7 @@ def test_the_clean_table_has_its_closed_form_values():
     assert mdp.action_names == ("run", "repair", "sell")
     assert mdp.terminal.tolist() == [False, False, False, True]
     new = (10 - 0.9 * 0.25 * 4) / (1 - 0.9 * 0.75 - 0.81 * 0.25)
-    values = jb.evaluate(mdp, [0, 1, 2, 0], 0.9).values
+    values = oracle.values(*oracle.arrays_of(mdp), [0, 1, 2, 0], 0.9)
     np.testing.assert_allclose(values, [new, 0.9 * new - 4, 2.25, 0], rtol=1e-9)
 
 

@@ -29,24 +29,36 @@ def test_softmax(x64):
     assert_allclose(jax.jit(policies.softmax)(MDP, logits), found[0], rtol=1e-6)
 
 
-@pytest.mark.parametrize("concentration", [1.0, 0.3])
+# Stored sweeps hold only a policy's number, so these may never change.
+POLICY_70 = {
+    1.0: [0.712647074487, 0.00886210214964, 0.278490823363],
+    0.3: [0.808148863918, 0.00156236960357, 0.190288766478],
+}
+
+
+@pytest.mark.parametrize("concentration", POLICY_70)
 def test_dirichlet(concentration):
-    drawn = policies.dirichlet(MDP, 4000, seed=5, concentration=concentration)
+    def draw(seed, start=0):
+        return policies.dirichlet(MDP, 4001, seed, concentration=concentration, start=start)
+
+    drawn = draw(5)
     assert_allclose(drawn.sum(-1), 1)
     assert not drawn[:, ~AVAILABLE].any()
     assert drawn[:, 0].var() == pytest.approx(2 / 9 / (3 * concentration + 1), rel=0.05)
-    assert_allclose(
-        policies.dirichlet(MDP, 3, 5, concentration=concentration, start=70),
-        drawn[70:73],
-        rtol=1e-14,
-    )
-    assert not np.allclose(policies.dirichlet(MDP, 3, 6, concentration=concentration), drawn[:3])
+    assert_allclose(drawn[70, 0], POLICY_70[concentration], rtol=1e-9)
+    with jax.threefry_partitionable(False):
+        assert_allclose(draw(5, start=70)[:-70], drawn[70:], rtol=1e-14)
+    assert not np.allclose(draw(6), drawn)
 
 
 def test_all_deterministic():
     expected = list(map(list, itertools.product([0, 1, 2], [0, 2], [2], [0])))
     assert policies.all_deterministic(MDP).tolist() == expected
-    assert policies.all_deterministic(MDP, 2, start=3).tolist() == expected[3:5]
+    for start, end in itertools.combinations_with_replacement(range(7), 2):
+        found = policies.all_deterministic(MDP, end - start, start=start)
+        assert found.tolist() == expected[start:end]
+    [late] = policies.all_deterministic(jb.problems.chain(100), 1, start=2**63 - 2)
+    assert "".join(map(str, late)) == f"{2**63 - 2:0100b}"
     with pytest.raises(jb.InvalidInputError, match="in parts"):
         policies.all_deterministic(jb.problems.chain(100))
 
@@ -54,10 +66,8 @@ def test_all_deterministic():
 def test_mixture_and_threshold():
     ends = policies.one_hot([[0, 0, 2, 0], [2, 2, 2, 0]], 3)
     assert_allclose(policies.mixture(*ends, [0, 0.25])[:, 0], [[1, 0, 0], [0.75, 0, 0.25]])
-    assert policies.threshold(jb.problems.queue(5), [[1, 3], [0, 9]]).tolist() == [
-        [0, 1, 1, 2, 2],
-        [1] * 5,
-    ]
+    found = policies.threshold(jb.problems.queue(5), [[1, 3], [0, 9], [np.inf, 1.5], [-4, -4]])
+    assert found.tolist() == [[0, 1, 1, 2, 2], [1] * 5, [0, 0, 1, 1, 1], [2] * 5]
 
 
 @pytest.mark.parametrize(
@@ -69,6 +79,8 @@ def test_mixture_and_threshold():
         (lambda: policies.dirichlet(MDP, 3, concentration=0), "concentration"),
         (lambda: policies.threshold(MDP, [1, 2, 3]), "at most 2"),
         (lambda: policies.threshold(MDP, [1]), "unavailable"),
+        (lambda: policies.threshold(MDP, [np.nan]), r"thresholds\[0\] is nan"),
+        (lambda: policies.epsilon_greedy(MDP, [[0, np.nan, 1]] * 4, 0.1), r"actions\[0\] is -1"),
     ],
 )
 def test_refusals(make, message):

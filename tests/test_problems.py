@@ -95,7 +95,7 @@ def test_inventory(most):
 
 def test_episodic_textbook_models():
     def values(mdp, policy):
-        return jb.evaluate(mdp, policy, 1).values
+        return oracle.values(*oracle.arrays_of(mdp), policy, 1)
 
     walk, grid = problems.random_walk(), problems.sutton_barto_grid_4x4()
     np.testing.assert_allclose(values(walk, [0] * 7)[1:6], np.arange(1, 6) / 6)

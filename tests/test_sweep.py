@@ -164,7 +164,7 @@ def test_actions_that_look_one_hot_in_one_chunk(tmp_path):
 
 
 def test_a_grid_over_model_options_and_seeds(tmp_path):
-    grid = {"model": {"options": {"n_states": [2, 3], "fire": [0, 0.5]}}, "policies.seed": [7, 8]}
+    grid = {"model": {"options": {"n_states": [2, 3], "fire": [0.1, 0.5]}}, "policies.seed": [7, 8]}
     results = run(forest(grid=grid, output={"values": True}), tmp_path)
     rows = pq.read_table(tmp_path / "results").to_pylist()
     assert len({(row["variant"], row["policy"], row["gamma"]) for row in rows}) == len(rows) == 160
@@ -180,15 +180,29 @@ def test_a_grid_over_model_options_and_seeds(tmp_path):
 
 
 def test_compiled_code_does_not_pile_up_over_a_grid(tmp_path, monkeypatch):
-    cleared = []
+    def compile_once(done, total):
+        if done == 8:
+            jax.jit(lambda: 1)()
+
+    cleared, config = [], forest(grid={"policies.seed": [1, 2, 3]})
+    run(config, tmp_path / "warm")
     monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
     monkeypatch.setattr("jaxbellman.sweep.compute._MOST_COMPILATIONS", 0)
-    run(
-        forest(grid={"policies.seed": [1, 2, 3]}),
-        tmp_path,
-        overrides={"policies.concentration": 0.37},
-    )
+    monkeypatch.setattr("jaxbellman.sweep.plan.Plan.n_writers", lambda plan, variants: 1)
+    run(config, tmp_path / "out", progress=compile_once)
     assert len(cleared) == 1  # after the first variant, as the others compile nothing
+
+
+def test_a_base_policy_falls_back_to_the_tolerance_of_the_sweep(tmp_path):
+    policies = {"kind": "epsilon_greedy", "epsilons": SHARES.ravel()}
+    config = forest(policies, gammas={"values": [0.5, 1 - 1e-8]}, solver={"rtol": 1e-3})
+    np.testing.assert_array_equal(run(config, tmp_path).policy(0), WAIT)
+
+
+def test_a_grid_column_has_one_type(tmp_path):
+    run(forest(grid={"model.options.cut_reward": [2, 2.5]}), tmp_path)
+    rewards = pq.read_table(tmp_path / "results")["model_cut_reward"]
+    assert rewards.to_pylist() == [2] * 20 + [2.5] * 20
 
 
 def test_a_horizon(tmp_path):
@@ -232,7 +246,7 @@ def test_the_textbook_config_gives_the_published_values(tmp_path):
 
 
 def test_the_manifest_says_what_ran(tmp_path):
-    run(FIXTURES / "machine.toml", tmp_path, overrides={"output": {}})
+    run(FIXTURES / "machine.toml", tmp_path, overrides={"output": {"chunk": 2}})
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert manifest["format_version"] == 1
     assert manifest["config"]["solver"]["rtol"] == 1e-8

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import psutil
 import pytest
@@ -26,20 +27,26 @@ gammas.values = [0.5, 0.95]
 output = { chunk = 4, values = true, q = true }
 """
 
-# The command, with one writer, and a signal to itself as it comes to store a given policy.
-STOPPING = """
+# The command with one writer, which is killed as it comes to store policy 20.
+DYING = """
 import os, signal, sys
 from jaxbellman.cli.app import main
 from jaxbellman.sweep import plan, store
 
 def write_chunk(folder, manifest, chunk, *rest, real=store.write_chunk):
-    if chunk.first == {first}:
-        os.kill(os.getpid(), {signal})
+    if chunk.first == 20:
+        os.kill(os.getpid(), signal.SIGKILL)
     real(folder, manifest, chunk, *rest)
 
 store.write_chunk, plan.Plan.n_writers = write_chunk, lambda plan, variants: 1
-signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
 main(["sweep", *sys.argv[1:]])
+"""
+
+# A stand-in for Slurm's, which starts two tasks here.
+SRUN = """
+while [[ $1 == --* ]]; do shift; done
+SLURM_PROCID=1 "$@" >1.out 2>1.err &
+SLURM_PROCID=0 "$@" >0.out 2>0.err && wait $!
 """
 
 
@@ -67,11 +74,10 @@ def start(config, tmp_path, environment):
     """Starts the command on the CPU, and ends it with the test."""
     with contextlib.ExitStack() as stack:
 
-        def start(*options, stop=None, **variables):
-            program = ["-c", STOPPING.format(**stop)] if stop else [ROOT / "scripts/sweep.py"]
+        def start(*options, program=(ROOT / "scripts/sweep.py",)):
             process = subprocess.Popen(
                 [sys.executable, *program, config, "--out", tmp_path, "--device", "cpu", *options],
-                env=environment | variables,
+                env=environment,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,
@@ -99,41 +105,10 @@ def two_processes():
     return [[*shared, "--process-id", index] for index in "01"]
 
 
-@pytest.mark.parametrize(("stop", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
-def test_after_a_signal(config, tmp_path, start, unbroken, stop, code):
-    _, err = finish(start(stop={"first": 12, "signal": int(stop)}), code)
-    assert "Traceback" not in err
-    assert ("Run it again to resume" in err) == (stop == signal.SIGINT)
-    before = files(tmp_path)
-    assert 3 <= len(before) < 10
-    run(config, tmp_path, device="cpu")
-    assert before.items() <= files(tmp_path).items()
-    assert rows(tmp_path) == unbroken
-
-
-def test_four_devices_give_the_results_of_one(tmp_path, start, unbroken):
-    out, _ = finish(start("--set", "output.chunk=15", JAX_NUM_CPU_DEVICES="4"))
-    assert "4 x cpu" in out
-    for row, expected in zip(rows(tmp_path), unbroken, strict=True):
-        for name in ("policy", "gamma", "converged", "expected_return", "values", "q"):
-            np.testing.assert_allclose(row[name], expected[name], rtol=1e-13)
-
-
-def test_two_processes_give_the_results_of_one(config, tmp_path, start, unbroken):
-    (out, first), (silent, second) = map(finish, [start(*flags) for flags in two_processes()])
-    assert rows(tmp_path) == unbroken
-    assert "process 0: 40 of 40 pairs" in first
-    assert "process 1: 36 of 36 pairs" in second
-    assert "cpu in each of 2 processes" in out
-    assert not silent
-    alone = terminal.describe_results(run(config, tmp_path, device="cpu"), 0)
-    assert out.split("Time")[0] == alone.split("Time")[0]
-
-
 def test_losing_one_process_loses_no_finished_chunk(config, tmp_path, start, unbroken):
     first, second = two_processes()
     survivor = start(*first)
-    finish(start(*second, stop={"first": 20, "signal": 9}), -9)
+    finish(start(*second, program=("-c", DYING)), -9)
     assert any("40 of 40 pairs" in line for line in survivor.stderr)
     listening = [c.laddr.ip for c in psutil.Process(survivor.pid).net_connections() if not c.raddr]
     assert [address.removeprefix("::ffff:") for address in listening] == ["127.0.0.1"]
@@ -149,39 +124,52 @@ def test_losing_one_process_loses_no_finished_chunk(config, tmp_path, start, unb
 def test_processes_with_different_configs_all_stop(tmp_path, start):
     first, second = two_processes()
     for process in [start(*first), start(*second, "--set", "policies.seed=4")]:
-        assert "policies.seed was 3 and is now 4" in finish(process, 1)[1]
+        out, err = finish(process, 1)
+        assert "policies.seed was 3 and is now 4" in err
+        assert "Traceback" not in err
+        assert not out
     assert not files(tmp_path)
 
 
-def test_asking_for_a_gpu_that_is_not_there_is_an_error(config, tmp_path, environment):
-    command = [sys.executable, "-m", "jaxbellman", "sweep", config, "--device", "gpu"]
-    hidden = environment | {"JAX_PLATFORMS": "cpu"}
-    process = subprocess.run(command, env=hidden, cwd=tmp_path, capture_output=True, text=True)
-    assert process.returncode == 1
-    assert process.stderr.startswith("jaxbellman: device is gpu, but JAX finds no GPU")
-    assert not any(tmp_path.iterdir())
-
-
-def test_the_slurm_script_runs_the_command(config, tmp_path, environment, unbroken):
-    """With a stand-in for srun, which starts one task here."""
-    tools = tmp_path / "bin"
-    tools.mkdir()
-    (tools / "srun").write_text(
-        '#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\nSLURM_PROCID=0 exec "$@"\n'
-    )
-    (tools / "python").write_text(f'#!/bin/bash\nexec "{sys.executable}" "$@"\n')
-    for tool in tools.iterdir():
-        tool.chmod(0o700)
+def test_two_slurm_tasks_of_four_devices_give_the_results_of_one(
+    config, tmp_path, environment, unbroken
+):
+    (tools := tmp_path / "bin").mkdir()
+    for name, script in {"srun": SRUN, "python": f'exec "{sys.executable}" "$@"'}.items():
+        (tools / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tools / name).chmod(0o700)
     variables = {
         "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}",
         "COORDINATOR": f"127.0.0.1:{free_port()}",
         "DEVICE": "cpu",
-        "SLURM_NTASKS": "1",
+        "JAX_NUM_CPU_DEVICES": "4",
+        "SLURM_NTASKS": "2",
         "SLURM_CPUS_PER_TASK": "1",
     }
-    command = ["bash", ROOT / "scripts/sweep.slurm", config, "--out", tmp_path / "my results"]
-    subprocess.run(command, env=environment | variables, check=True, timeout=200)
-    assert rows(tmp_path / "my results") == unbroken
+    folder = tmp_path / "my results"
+    command = [
+        "bash",
+        ROOT / "scripts/sweep.slurm",
+        config,
+        "--out",
+        folder,
+        "--set=output.chunk=15",
+    ]
+    subprocess.run(command, env=environment | variables, cwd=tmp_path, check=True, timeout=200)
+
+    for row, expected in zip(rows(folder), unbroken, strict=True):
+        for name in ("policy", "gamma", "converged", "expected_return", "values", "q"):
+            np.testing.assert_allclose(row[name], expected[name], rtol=1e-13)
+    printed = {path.name: path.read_text() for path in tmp_path.glob("[01].*")}
+    assert "process 0: 46 of 46 pairs" in printed["0.err"]
+    assert "process 1: 30 of 30 pairs" in printed["1.err"]
+    assert "4 x cpu in each of 2 processes" in printed["0.out"]
+    assert not printed["1.out"]
+    alone = terminal.describe_results(run(config, folder, device="cpu"), 0)
+    assert printed["0.out"].split("Time")[0] == alone.split("Time")[0]
+    compiled = config.parent / "jaxbellman"
+    assert compiled.stat().st_mode & 0o777 == 0o700
+    assert any(compiled.iterdir())
 
 
 @pytest.fixture
@@ -211,6 +199,28 @@ def test_the_summary_is_printed_again_by_a_second_run(command, unbroken):
     assert (code, err) == (0, "")
     assert again.split("Time")[0] == out.split("Time")[0]
     assert "76 pairs already stored" in again
+
+
+def test_after_ctrl_c(command, config, tmp_path, monkeypatch):
+    def interrupt(meter, done, total):
+        if done >= 16:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(terminal.Meter, "__call__", interrupt)
+        patch.setattr("jaxbellman.sweep.plan.Plan.n_writers", lambda plan, variants: 1)
+        assert command() == (130, "", "jaxbellman: interrupted. Run it again to resume.\n")
+    before = files(tmp_path / "out")
+    assert 2 <= len(before) < 10
+    assert not command()[0]
+    assert before.items() <= files(tmp_path / "out").items()
+    assert rows(tmp_path / "out") == rows(run(config, tmp_path / "unbroken").folder)
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="there is a GPU")
+def test_asking_for_a_gpu_that_is_not_there_is_an_error(command, tmp_path):
+    assert command("--device=gpu")[0].startswith("jaxbellman: device is gpu, but JAX finds no GPU")
+    assert not any(tmp_path.iterdir())
 
 
 def test_failed_members_make_the_exit_non_zero(command):
@@ -253,13 +263,6 @@ def test_a_terminal_gets_a_bar(monkeypatch):
         for done in (0, 10, 50):
             meter(done, 100)
     assert re.search(r"━.*50%.*50 of 100 pairs, [\d,]+ a second, 0:00:00 left", screen.getvalue())
-
-
-def test_the_command_fills_a_private_cache(config, start):
-    finish(start())
-    folder = config.parent / "jaxbellman"
-    assert folder.stat().st_mode & 0o777 == 0o700
-    assert any(folder.iterdir())
 
 
 @pytest.mark.parametrize("opened", ["cache", "cache/jaxbellman"])

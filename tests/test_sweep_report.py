@@ -76,7 +76,8 @@ def test_best_policies_ties_spread_and_plots(tmp_path):
 def test_names_stay_text(tmp_path):
     name = "<script>a & b</script>"
     table = tmp_path / "<b>.csv"
-    table.write_text("policy,state,action\n" + "".join(f"{name},{state},0\n" for state in range(3)))
+    lines = (f"{policy},{state},0,1\n" for policy in (name, *"bcd") for state in range(3))
+    table.write_text("policy,state,action,probability\n" + "".join(lines))
     config = forest({"file": table}, grid={"policies.file": [table]})
     page = Page(write_report(run(config, tmp_path / "<i>")))
     assert page.tables[1][0]["best"] == name
@@ -104,13 +105,16 @@ def test_an_unfinished_sweep_with_failures_says_so(tmp_path, capsys):
     assert [(row["best"], row["failed"]) for row in page.tables[1]] == [("-", "8")] * 2
 
 
-def test_a_grid_of_format_version_1_without_matplotlib(tmp_path, monkeypatch):
+def test_a_grid_of_format_version_1_without_matplotlib(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     results = load_results(FIXTURES / "version_1")
-    page = Page(write_report(results, tmp_path / "page.html"))
+    with contextlib.suppress(SystemExit):
+        main(["report", str(results.folder), "--out", str(tmp_path / "page.html")])
+    page = Page(tmp_path / "page.html")
     assert [row["policies.seed"] for row in page.tables[0]] == ["1", "2"]
     assert len(page.tables) == 5
     assert "'plot' extra" in page.text
+    assert "'plot' extra" in capsys.readouterr().err
     with pytest.raises(jb.InvalidInputError, match=r"must end in \.html"):
         write_report(results, tmp_path / "manifest.json")
 

@@ -84,6 +84,11 @@ def flip_a_return(path):
     path.write_bytes(path.read_bytes().replace(stored, bytes(8)))
 
 
+def cut_to_two_policies(path):
+    shorter = run(forest(), path.parents[1] / "shorter", overrides={"policies.count": 6})
+    shutil.copy(shorter.folder / "results" / path.name, path)
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -92,8 +97,11 @@ def flip_a_return(path):
         lambda path: os.truncate(path, path.stat().st_size - 1),
         lambda path: shutil.copy(min(path.parent.iterdir()), path),
         flip_a_return,
+        lambda path: path.write_bytes(path.read_bytes().replace(b"gamma", b"gamme", 1)),
+        lambda path: path.write_bytes(path.read_bytes().replace(b"ARROW:", b"ARROW;")),
+        cut_to_two_policies,
     ],
-    ids=["empty", "half", "one byte short", "another chunk", "a changed number"],
+    ids=["empty", "half", "one byte short", "another chunk", "number", "name", "schema", "rows"],
 )
 def test_a_damaged_chunk_is_never_read_and_is_made_again(tmp_path, unbroken, damage):
     run(forest(), tmp_path)
@@ -102,6 +110,14 @@ def test_a_damaged_chunk_is_never_read_and_is_made_again(tmp_path, unbroken, dam
         load_results(tmp_path).table()
     assert run(forest(), tmp_path).n_resumed == 12
     assert rows(tmp_path) == unbroken
+
+
+def test_a_chunk_of_another_variant_is_made_again(tmp_path):
+    config = forest(grid={"policies.seed": [1, 2]})
+    before = rows(run(config, tmp_path).folder)
+    shutil.copy(*sorted(files(tmp_path))[::3])
+    assert run(config, tmp_path).n_resumed == 32
+    assert rows(tmp_path) == before
 
 
 def test_a_finished_sweep_is_left_alone(tmp_path):
