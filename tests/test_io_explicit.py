@@ -90,6 +90,8 @@ def test_files_from_windows():
         ("ruin.tra", "3 4 0.4", "3 4 0.3", "line 8: the probabilities of state '3' sum to 0.9"),
         ("ruin.tra", "3 4 0.4", "3 4", "line 9: the row is '3 4'"),
         ("ruin.tra", "3 4 0.4", "3 4 [0.3,0.5]", "line 9: probability is"),
+        ("ruin.tra", "3 4 0.4", "3 3.5 0.4", "line 9: next_state is '3.5'"),
+        ("ruin.srew", "3 1", "3 -inf", "line 5: reward is '-inf'"),
         ("ruin.lab", "4: 1", "5: 1", "line 5: the state is '5'"),
         ("ruin.lab", "4: 1", "4: 7", "line 5: the label '7' is not declared"),
         ("ruin.lab", "over", "Over", "there is no label 'over'.*Did you mean 'Over'"),
@@ -102,6 +104,12 @@ def test_a_mistake_is_refused_by_file_and_line(name, old, new, message):
     change(name, old, new)
     with pytest.raises(jb.InvalidInputError, match=f"^{name}: {message}"):
         jb.load("ruin.tra", until="over", **ALL)
+
+
+def test_choices_have_no_gaps():
+    change("bold.tra", "\n2 1 ", "\n2 2 ")
+    with pytest.raises(jb.InvalidInputError, match="action is '2'; a state's choices count"):
+        jb.load("bold.tra")
 
 
 def test_an_empty_reward_file_is_not_taken_for_zeros():

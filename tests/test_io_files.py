@@ -75,6 +75,11 @@ def test_version_1_still_opens():
     assert_model(jb.load(MODELS / "version1_pairs.npz"), *oracle.arrays_of(jb.problems.chain(3)))
 
 
+def test_terminal_states_are_added_to_the_stored_ones(tmp_path):
+    jb.save(jb.MDP.from_dense(P, R, terminal=[0]), tmp_path / "a.npz")
+    assert jb.load(tmp_path / "a.npz", terminal=[2]).terminal.tolist() == [True, False, True, False]
+
+
 def test_a_later_version_is_refused(tmp_path):
     np.savez(tmp_path / "new.npz", jaxbellman_version=2)
     with pytest.raises(jb.InvalidInputError, match=r"version 2 .* Upgrade"):

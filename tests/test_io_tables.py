@@ -12,6 +12,7 @@ import jaxbellman as jb
 MODELS = Path(__file__).parent / "fixtures" / "models"
 CLEAN = (MODELS / "machine.csv").read_text()
 HEADER = "state,action,next_state,probability,reward\n"
+NOTED, STARTING = (HEADER.replace("\n", f",{title}\n") for title in ("note", "initial_probability"))
 
 
 @pytest.fixture
@@ -102,6 +103,9 @@ WRONG = {
     CLEAN[: CLEAN.index("2.25")]: "line 8: reward is empty",
     HEADER + 'a,b,a,1,"1,234"\n': "line 2: .* decimals or thousands",
     HEADER.replace(",", ";") + "a;b;a;1;1.234\n": "line 2: .* decimals or thousands",
+    NOTED + 'a,b,a,1,0,"open\na,c,a,1,0,\n': "line 2: the quotes do not pair up",
+    STARTING + "a,b,a,1,0,1\na,c,a,1,0,0.5\n": "line 3: .* another row gives this state another",
+    STARTING + "a,b,a,1,0,-1\n": "line 2: initial_probability is '-1'",
     HEADER: "line 1: there are no rows",
     "0,0,0,1,1\n": "line 1: found no header",
     "": "line 1: found no header",
@@ -117,6 +121,11 @@ def test_a_wrong_table_is_refused_by_file_line_and_cause(load, text):
 @pytest.mark.parametrize(("decimal", "reward"), [(",", 1.234), (".", 1234)])
 def test_the_decimal_option_settles_a_doubt(load, decimal, reward):
     assert load(HEADER + 'a,b,a,1,"1,234"', decimal=decimal).transitions().reward == [reward]
+
+
+def test_a_state_that_ends_at_once_is_terminal_only_if_it_pays_nothing(load):
+    mdp = load("s,a,s',p,r,done\n0,0,0,1,0,yes\n1,0,1,1,5,yes\n2,0,0,1,0,yes\n3,0,3,1,0,no\n")
+    assert mdp.terminal.tolist() == [True, False, False, False]
 
 
 def test_thirds(load):
@@ -173,7 +182,7 @@ def test_options(load):
 def test_a_table_of_several_blocks(load, note):
     n = 50_000
     rows = "".join(f"{s},0,{(s + 1) % n},1,{s}.5,{note}\n" for s in range(n))
-    text = HEADER.replace("\n", ",note\n") + rows
+    text = NOTED + rows
     read = load(text).transitions()
     assert np.array_equal(read.next_state, np.roll(np.arange(n), -1))
     assert np.array_equal(read.reward, np.arange(n) + 0.5)

@@ -61,6 +61,13 @@ def test_from_the_state_before_and_after_every_step_of_every_write(tmp_path, mon
     assert resumed == {0, 8, 16, 20}
 
 
+def test_a_file_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch):
+    path, flushed = tmp_path / "file", []
+    monkeypatch.setattr(os, "fsync", lambda fd: flushed.append((os.read(fd, 9), path.exists())))
+    store.publish(tmp_path, path, lambda scratch: scratch.write_bytes(b"whole"))
+    assert flushed == [(b"whole", False)]
+
+
 def test_after_a_failed_write(tmp_path, monkeypatch, unbroken):
     def write(writer, table, real=pq.ParquetWriter.write_table):
         real(writer, table.slice(0, 1) if table["policy"][0].as_py() == 4 else table)
@@ -112,6 +119,16 @@ def test_a_damaged_chunk_is_never_read_and_is_made_again(tmp_path, unbroken, dam
     assert rows(tmp_path) == unbroken
 
 
+def test_no_zeroed_byte_in_the_pages_changes_what_is_read(tmp_path):
+    results = run(forest(), tmp_path)
+    intact, path = next(results.chunks()), min(files(tmp_path))
+    whole = path.read_bytes()
+    for place in range(len(whole) - pq.read_metadata(path).serialized_size):
+        path.write_bytes(whole[:place] + b"\0" + whole[place + 1 :])
+        if stored := store.read_chunk(tmp_path, results.manifest, intact.chunk):
+            assert stored.table.to_pylist() == intact.table.to_pylist()
+
+
 def test_a_chunk_of_another_variant_is_made_again(tmp_path):
     config = forest(grid={"policies.seed": [1, 2]})
     before = rows(run(config, tmp_path).folder)
@@ -133,7 +150,7 @@ def test_stored_boundaries_outlast_another_chunk_size(tmp_path, unbroken):
     run(forest(), tmp_path)
     names = sorted(files(tmp_path))
     names[1].unlink()
-    run(forest(output={"chunk": None}), tmp_path)
+    assert len(run(forest(output={"chunk": None}), tmp_path).manifest.runs) == 2
     assert sorted(files(tmp_path)) == names
     assert rows(tmp_path) == unbroken
 
@@ -156,6 +173,22 @@ def test_another_config_in_the_same_folder_is_refused(tmp_path, overrides, messa
     assert (files(tmp_path), (tmp_path / "manifest.json").read_bytes()) == before
 
 
+def test_a_grid_in_another_order_is_refused(tmp_path):
+    grid = {"policies.seed": [1, 2], "policies.count": [4, 8]}
+    run(forest(grid=grid), tmp_path)
+    with pytest.raises(jb.InvalidInputError, match="grid are in another order"):
+        run(forest(grid=dict(reversed(grid.items()))), tmp_path)
+
+
+def test_a_folder_that_was_moved_finds_its_inputs_once_it_is_resumed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("policies.npy", policies := oracle.random_policies((4,), 3, 2))
+    run(config := forest({"file": "policies.npy"}), "out")
+    os.renames("out", "deeper/out")
+    run(config, "deeper/out")
+    np.testing.assert_array_equal(load_results("deeper/out").policy(3), policies[3])
+
+
 def test_a_changed_input_file_is_refused(tmp_path):
     config = forest({"file": tmp_path / "policies.npy"})
     np.save(tmp_path / "policies.npy", oracle.random_policies((4,), 3, 2))
@@ -166,8 +199,10 @@ def test_a_changed_input_file_is_refused(tmp_path):
             use()
 
 
-def test_a_model_that_a_new_release_builds_differently_is_refused(tmp_path, monkeypatch):
-    results, other = run(forest(), tmp_path), jb.problems.forest(fire=0.11)
+@pytest.mark.parametrize(("fire", "initial"), [(0.11, None), (0.1, [1, 0, 0])])
+def test_a_model_that_is_now_built_differently_is_refused(tmp_path, monkeypatch, fire, initial):
+    results = run(forest(), tmp_path)
+    other = jb.MDP.from_transitions(*jb.problems.forest(3, fire).transitions()[:5], initial=initial)
     monkeypatch.setattr(jb.problems, "forest", lambda: other)
     for use in (lambda: run(forest(), tmp_path), results.model):
         with pytest.raises(jb.InvalidInputError, match="now builds a different model"):
@@ -195,12 +230,17 @@ def test_a_second_run_is_refused_while_the_first_is_live(tmp_path, unbroken):
     assert rows(tmp_path) == unbroken
 
 
-def test_a_config_refused_at_its_first_chunk_does_not_keep_the_folder(tmp_path, monkeypatch):
+def test_a_refusal_frees_the_folder_only_if_nothing_is_stored(tmp_path, monkeypatch):
     def refuse(*given, **options):
         raise jb.InvalidInputError("this model is too large for that method")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(jb, "evaluate", refuse)
-        with pytest.raises(jb.InvalidInputError, match="too large"):
-            run(forest(solver={"method": "lu"}), tmp_path)
+    def run_refused(config):
+        with monkeypatch.context() as patch, pytest.raises(jb.InvalidInputError, match="too large"):
+            patch.setattr(jb, "evaluate", refuse)
+            run(config, tmp_path)
+
+    run_refused(forest(solver={"method": "lu"}))
     assert run(forest(), tmp_path).n_stored == 20
+    max(files(tmp_path)).unlink()
+    run_refused(forest())
+    assert run(forest(), tmp_path).n_resumed == 16

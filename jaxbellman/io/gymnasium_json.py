@@ -38,7 +38,7 @@ def read(path: Path, *, encoding: str | None = None, **options: Unpack[Options])
         for action, listed in actions or [(any_action, [[1, state, 0, True]])]:
             pairs.append((state, action))
             lists.append([[1, state, -np.inf, False]] if listed == [] else listed)
-    outcomes = [row for listed in lists for row in (listed if type(listed) is list else [None])]
+    outcomes = [row for listed in lists for row in (listed if type(listed) is list else [[]])]
     if not _are_outcomes(outcomes):
         for pair, listed in zip(pairs, lists, strict=True):
             if not (isinstance(listed, list) and _are_outcomes(listed)):

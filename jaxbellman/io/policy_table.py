@@ -92,7 +92,7 @@ def unambiguous(actions: np.ndarray, mdp: MDP) -> Any:
 def _first_missing(rows: _Rows, mdp: MDP) -> tuple[int, ...] | None:
     """A policy, and a state for which it has no row."""
     # The rows can fill only so many policies, so a mask for one more is enough to find a gap.
-    most = len(rows.slot) // max(1, np.count_nonzero(~mdp.terminal)) + 1
+    most = len(rows.slot) // max(1, int(np.sum(~mdp.terminal))) + 1
     size = min(rows.n_slots, most * mdp.n_states)
     given = occurs(rows.slot[rows.slot < size], size).reshape(-1, mdp.n_states) | mdp.terminal
     return None if given.all() else arguments.first(~given)

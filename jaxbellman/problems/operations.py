@@ -106,4 +106,5 @@ def _fair_coins(n: int) -> list[float]:
 
 
 def _from_outcomes(successors: Any, chances: Any, rewards: np.ndarray, **options: Any) -> MDP:
-    return MDP.from_successors(*np.broadcast_arrays(successors, chances), rewards, **options)
+    successors, chances = np.broadcast_arrays(successors, chances)
+    return MDP.from_successors(successors, chances, rewards, **options)
