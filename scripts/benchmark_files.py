@@ -55,7 +55,7 @@ def time_files(folder: Path, n_rows: int, repeats: int) -> None:
 
 
 def main(
-    part: Literal["files", "problems"] | None = None, *, rows: int = 5_000_000, repeats: int = 3
+    part: Literal["files", "problems"] | None = None, *, rows: int = 5_000_000, repeats: int = 7
 ) -> None:
     if part != "problems":
         with tempfile.TemporaryDirectory() as folder:

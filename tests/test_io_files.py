@@ -1,5 +1,6 @@
 """Saving, NumPy's files, JSON and other tools' arrays."""
 
+import gc
 import io
 import json
 import os
@@ -244,6 +245,7 @@ def test_wrong_json(tmp_path, text, message):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(jb.InvalidInputError, match=message):
         jb.load(tmp_path / "a.json")
+    assert gc.isenabled()
 
 
 def test_quantecon_in_both_forms():

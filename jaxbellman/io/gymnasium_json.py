@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import gc
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Unpack
 
@@ -22,6 +24,19 @@ _FIELDS = ("probability", "next_state", "reward", "done")
 _FORM = "[probability, next state, reward, terminated]"
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A table is millions of lists without a cycle, and looking for one would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def read(path: Path, *, encoding: str | None = None, **options: Unpack[Options]) -> MDP:
     with open_text(path, encoding) as file:
         table = _parse(file.read())
@@ -55,6 +70,7 @@ def read(path: Path, *, encoding: str | None = None, **options: Unpack[Options])
     return listing.from_sheet(Sheet(columns, lambda row: _place(*pairs[pair_of[row]])), **options)
 
 
+@_without_collecting()
 def write(mdp: MDP, file: BinaryIO) -> None:
     states = pa.array(listing.names_of("state", mdp.state_names, mdp.n_states)).to_pylist()
     actions = pa.array(listing.names_of("action", mdp.action_names, mdp.n_actions)).to_pylist()
