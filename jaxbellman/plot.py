@@ -142,9 +142,10 @@ def returns(
     if len(policies) > _MOST_NAMED_POLICIES:
         ax.plot(gammas, curves.T, color="tab:blue", linewidth=0.6, alpha=0.4)
         return ax
-    legend = ax.legend(ax.plot(gammas, curves.T), list(map(str, labels)))
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    # The labels are set afterwards, as Matplotlib 3.9 drops one that starts with an underscore.
+    legend = ax.legend(ax.plot(gammas, curves.T), ["policy"] * len(labels))
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=str(label), parse_math=False)
     marks = [
         (first, gamma)
         for first, second in itertools.combinations(range(len(policies)), 2)

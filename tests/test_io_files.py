@@ -94,7 +94,7 @@ def test_a_dense_model_takes_eight_bytes_an_entry(tmp_path):
 
 @pytest.mark.parametrize("name", ["model.npz", "model.csv"])
 def test_a_model_that_lists_no_outcomes_is_not_saved(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("jaxbellman.model.function.MOST_STORED", 0)
+    monkeypatch.setattr("jaxbellman.model.survey.MOST_STORED", 0)
     mdp = jb.MDP.from_function(lambda s, a, k: (s, 1.0, 1.0, False), 2, 1, 1)
     with pytest.raises(jb.InvalidInputError, match=name):
         jb.save(mdp, tmp_path / name)
