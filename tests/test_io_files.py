@@ -93,12 +93,12 @@ def test_a_dense_model_takes_eight_bytes_an_entry(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.npz", "model.csv"])
-def test_a_model_that_lists_no_outcomes_is_not_saved(tmp_path, monkeypatch, name):
+def test_a_model_that_computes_its_outcomes_is_saved_whole(tmp_path, monkeypatch, name):
     monkeypatch.setattr("jaxbellman.model.survey.MOST_STORED", 0)
-    mdp = jb.MDP.from_function(lambda s, a, k: (s, 1.0, 1.0, False), 2, 1, 1)
-    with pytest.raises(jb.InvalidInputError, match=name):
-        jb.save(mdp, tmp_path / name)
-    assert not list(tmp_path.iterdir())
+    mdp = jb.MDP.from_function(lambda s, a, k: (k, 0.5, s + 3.0 * k, False), 2, 1, 2)
+    jb.save(mdp, tmp_path / name)
+    assert_same(loaded := jb.load(tmp_path / name), mdp)
+    assert loaded.transitions().reward.tolist() == [0, 3, 1, 4]
 
 
 def test_names_are_not_written_as_formulas(tmp_path):

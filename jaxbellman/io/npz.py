@@ -63,12 +63,13 @@ def write(mdp: MDP, file: BinaryIO) -> None:
         rows = mdp.transitions()
         pairs = rows.state * mdp.n_actions + rows.action
         counts = np.bincount(pairs, minlength=mdp.n_states * mdp.n_actions)
+        by_pair = rewards.ndim == 2 and np.array_equal(rewards.take(pairs), rows.reward)
         arrays |= {
             "counts": counts.astype(np.int32).reshape(mdp.n_states, mdp.n_actions),
             "next_states": rows.next_state,
             "probabilities": rows.probability,
             "done": rows.done,
-            "rewards": rewards if rewards.ndim == 2 and not rows.done.any() else rows.reward,
+            "rewards": rewards if by_pair and not rows.done.any() else rows.reward,
         }
     np.savez(file, **arrays)
 
