@@ -128,11 +128,17 @@ def write_chunk(
     def write(scratch: Path) -> None:
         with pq.ParquetWriter(scratch, table.schema, **layout) as writer:
             writer.write_table(table)
-            # Checksums cover the numbers but not the names, so those are stored twice.
-            notes = {"method": method, "columns": " ".join(table.column_names)}
-            writer.add_key_value_metadata(notes)
+            writer.add_key_value_metadata({"method": method} | _checks(table.column_names, table))
 
     publish(folder, chunk.path(folder), write)
+
+
+def _checks(names: list[str], table: pa.Table) -> dict[str, str]:
+    """Stored a second time, as damage outside the reach of checksums can change them."""
+    checks = {"columns": " ".join(names)}
+    if "converged" in table.column_names:
+        checks["converged"] = str(sum(part.true_count for part in table["converged"].chunks))
+    return checks
 
 
 def _nested(array: np.ndarray) -> pa.Array:
@@ -180,7 +186,8 @@ def read_chunk(
             notes = {key.decode(): note.decode() for key, note in file.metadata.metadata.items()}
         table.validate(full=True)
         in_place = chunk == (variant, first, table.num_rows / len(manifest.gammas))
-        is_whole = "ARROW:schema" in notes and notes.get("columns") in (None, " ".join(names))
+        checks = _checks(names, table).items()  # which older files lack
+        is_whole = "ARROW:schema" in notes and all(notes.get(k, v) == v for k, v in checks)
         return Stored(chunk, table, notes["method"]) if in_place and is_whole else None
     except (OSError, pa.ArrowException, AttributeError, LookupError, TypeError, ValueError):
         return None
