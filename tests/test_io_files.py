@@ -1,5 +1,6 @@
 """Saving, NumPy's files, JSON and other tools' arrays."""
 
+import gc
 import io
 import json
 import os
@@ -60,12 +61,11 @@ def test_save_then_load(tmp_path, name, suffix):
 
 
 @pytest.mark.parametrize("suffix", ["npz", "csv", "json"])
-def test_the_variance_survives(tmp_path, suffix):
+def test_outcomes_that_differ_only_in_reward_stay_apart(tmp_path, suffix):
     coin = jb.MDP.from_transitions([0, 0], [0, 0], [0, 0], [0.5, 0.5], [0, 2])
     jb.save(coin, tmp_path / f"coin.{suffix}")
-    loaded = jb.load(tmp_path / f"coin.{suffix}")
-    np.testing.assert_allclose(jb.evaluate(loaded, [0], 0.5).values, [2])
-    np.testing.assert_allclose(jb.return_variance(loaded, [0], 0.5).values, [1 / (1 - 0.25)])
+    rows = jb.load(tmp_path / f"coin.{suffix}").transitions()
+    assert (rows.probability.tolist(), rows.reward.tolist()) == ([0.5, 0.5], [0, 2])
 
 
 def test_version_1_still_opens():
@@ -74,6 +74,11 @@ def test_version_1_still_opens():
     assert_model(dense, [[[0.25, 0.75]], [[0.5, 0.5]]], [[1], [2]])
     assert (dense.state_names, dense.initial.tolist()) == (("NA", "007"), [1, 0])
     assert_model(jb.load(MODELS / "version1_pairs.npz"), *oracle.arrays_of(jb.problems.chain(3)))
+
+
+def test_terminal_states_are_added_to_the_stored_ones(tmp_path):
+    jb.save(jb.MDP.from_dense(P, R, terminal=[0]), tmp_path / "a.npz")
+    assert jb.load(tmp_path / "a.npz", terminal=[2]).terminal.tolist() == [True, False, True, False]
 
 
 def test_a_later_version_is_refused(tmp_path):
@@ -88,12 +93,12 @@ def test_a_dense_model_takes_eight_bytes_an_entry(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.npz", "model.csv"])
-def test_a_model_that_lists_no_outcomes_is_not_saved(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("jaxbellman.model.function.MOST_STORED", 0)
-    mdp = jb.MDP.from_function(lambda s, a, k: (s, 1.0, 1.0, False), 2, 1, 1)
-    with pytest.raises(jb.InvalidInputError, match=name):
-        jb.save(mdp, tmp_path / name)
-    assert not list(tmp_path.iterdir())
+def test_a_model_that_computes_its_outcomes_is_saved_whole(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("jaxbellman.model.survey.MOST_STORED", 0)
+    mdp = jb.MDP.from_function(lambda s, a, k: (k, 0.5, s + 3.0 * k, False), 2, 1, 2)
+    jb.save(mdp, tmp_path / name)
+    assert_same(loaded := jb.load(tmp_path / name), mdp)
+    assert loaded.transitions().reward.tolist() == [0, 3, 1, 4]
 
 
 def test_names_are_not_written_as_formulas(tmp_path):
@@ -150,6 +155,11 @@ def test_foreign_npz_that_needs_options(tmp_path):
     mdp = jb.load(path, transitions="dyn", rewards="pay", layout="ass")
     assert_model(mdp, square, rewards)
     assert mdp.initial.tolist() == [0, 1, 0]
+
+
+def test_names_in_a_foreign_npz_may_be_bytes(tmp_path):
+    np.savez(tmp_path / "a.npz", P=P, R=R, action_names=[b"a", b"b", "\xe9".encode()])
+    assert jb.load(tmp_path / "a.npz").action_names == ("a", "b", "\xe9")
 
 
 def test_nothing_is_unpickled(tmp_path):
@@ -213,6 +223,13 @@ def test_json_with_names_or_lists(tmp_path):
     assert_model(mdp, [[[0, 0], [2 / 3, 1 / 3]], [[0, 0], [0, 0]]], [[0, 2], [0, 0]])
 
 
+def test_json_whose_names_are_decimals(tmp_path):
+    (tmp_path / "a.json").write_text('{"1.0": [[[1, 0.5, 0, 0]]], "0.5": [[[1, 1.0, 2.5, 0]]]}')
+    mdp = jb.load(tmp_path / "a.json")
+    assert mdp.state_names == ("1.0", "0.5")
+    assert_model(mdp, [[[0, 1]], [[1, 0]]], [[0], [2.5]])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -228,6 +245,7 @@ def test_wrong_json(tmp_path, text, message):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(jb.InvalidInputError, match=message):
         jb.load(tmp_path / "a.json")
+    assert gc.isenabled()
 
 
 def test_quantecon_in_both_forms():

@@ -62,11 +62,16 @@ def test_many_stochastic_policies(machine):
     ("content", "message"),
     [
         (BY_NAME.replace("worn,repair\n", ""), "no row for state 'worn'"),
+        ("policy,state,action\na,0,0\nb,0,0\nc,0,0\n", "policy 'a' has no row for state 'worn'"),
+        ("policy,state,action\na,0,0\na,1,0\na,2,1\nb,0,0\n", "policy 'b' has no row"),
         (BY_NAME.replace("worn", "warn"), "line 3: state is 'warn'.*Did you mean 'worn'"),
         (BY_NAME.replace("run", "0"), "line 2: action is '0'"),
         (BY_NAME.replace("run", "sell"), "line 2: action is 'sell'; it is unavailable"),
         (BY_NAME + "worn,run\n", "line 5: state is 'worn'; it has a row already"),
         ("state,run,repair\nnew,1,0\nworn,0.5,0.4\nbroken,0,1\n", "line 3: .* sum to 0.9"),
+        ("state,run,repair\nnew,1,0\nworn,-1,2\nbroken,0,1\n", "line 3: run is '-1'"),
+        ("state,run,repair\nnew,1,0\nworn,1,0\nbroken,1,0\n", "line 4: .* unavailable"),
+        ("state,run,repair\nnew,1,\nworn,1,\nworn,,1\nbroken,,1\n", "line 4: .* a row already"),
         ("state,move\nnew,run\nworn,run\nbroken,sell\n", "needs a column 'action'"),
         (np.zeros(5, int), r"shape \(5,\)"),
         (np.zeros((0, 4), int), "no policies"),
@@ -92,7 +97,7 @@ def test_actions_whose_names_are_numbers(load):
 def test_a_table_is_never_mistaken_for_one_hot_rows(load):
     mdp = jb.MDP.from_dense(np.full((2, 2, 2), 0.5), [[1, 2], [3, 4]])
     policies = load("policy,state,action\na,0,0\na,1,1\nb,0,1\nb,1,0\n", mdp)
-    np.testing.assert_allclose(jb.evaluate(mdp, policies, 0).values, [[1, 4], [2, 3]])
+    assert (policies.dtype, policies.tolist()) == (float, [[[1, 0], [0, 1]], [[0, 1], [1, 0]]])
 
 
 def test_npz(tmp_path, machine):

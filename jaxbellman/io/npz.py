@@ -63,12 +63,13 @@ def write(mdp: MDP, file: BinaryIO) -> None:
         rows = mdp.transitions()
         pairs = rows.state * mdp.n_actions + rows.action
         counts = np.bincount(pairs, minlength=mdp.n_states * mdp.n_actions)
+        by_pair = rewards.ndim == 2 and np.array_equal(rewards.take(pairs), rows.reward)
         arrays |= {
             "counts": counts.astype(np.int32).reshape(mdp.n_states, mdp.n_actions),
             "next_states": rows.next_state,
             "probabilities": rows.probability,
             "done": rows.done,
-            "rewards": rewards if rewards.ndim == 2 and not rows.done.any() else rows.reward,
+            "rewards": rewards if by_pair and not rows.done.any() else rows.reward,
         }
     np.savez(file, **arrays)
 
@@ -134,7 +135,8 @@ def _read_foreign(
     options: Any = dict(given)
     for name in Options.__annotations__.keys() - given.keys():
         if archive.matching(_USUAL_KEYS.get(name, ())):
-            options[name] = np.atleast_1d(array(name))
+            found = np.atleast_1d(array(name))
+            options[name] = np.strings.decode(found) if found.dtype.kind == "S" else found
     if transitions.ndim == 2:  # a Markov chain
         rewards = rewards[:, None] if rewards.shape == transitions.shape else rewards
         transitions, layout = transitions[:, None], "sas"
