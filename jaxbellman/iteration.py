@@ -21,6 +21,8 @@ from jaxbellman.numerics import float64, memory
 from jaxbellman.numerics.arrays import AnyArray, twice
 from jaxbellman.operators import V, backup, one_bellman, with_policies
 
+_CACHED_FLOATS = 1 << 19
+
 
 def induced_chain(
     mdp: MDP, policy: Any
@@ -70,7 +72,8 @@ def iterate(
     With `in_place`, a sweep goes through the states in order and uses each new value at once.
     """
     steps = arguments.count("steps", steps, least=0)
-    n_members = math.prod(inputs.policies(mdp, policy)[1]) * inputs.gammas(gamma).size
+    n_gammas = inputs.gammas(gamma).size
+    n_members = math.prod(inputs.policies(mdp, policy)[1]) * n_gammas
     memory.require(
         16 * n_members * (steps + 1) * mdp.n_states,
         f"The history of {steps:,} sweeps",
@@ -78,7 +81,17 @@ def iterate(
     )
     start = np.zeros(mdp.n_states) if initial_values is None else initial_values
     form = _explicit_form(mdp) if in_place else None
-    return with_policies(_history(steps), mdp, policy, gamma, start, "initial_values", form)
+    floats = n_gammas * ((steps + 1) * mdp.n_states + (form.work.stored if form else 0))
+    # Policies share a dense product. Otherwise a few at a time keep the history in the cache.
+    shared = mdp.structure.mixed_form().work.multiplied and not in_place
+    at_once = (
+        None
+        if shared or jax.default_backend() != "cpu"
+        else max(1, _CACHED_FLOATS // max(floats, 1))
+    )
+    return with_policies(
+        _history(steps), mdp, policy, gamma, start, "initial_values", form, at_once=at_once
+    )
 
 
 @functools.lru_cache(256)
@@ -90,7 +103,7 @@ def _history(steps: int) -> Callable[..., Array]:
             sweep = functools.partial(one_bellman, model, policy, gamma)
         else:
             sweep = _in_place_sweep(model, policy, gamma, form)
-        start = jnp.where(model.live, start, 0)
+        start = jnp.where(model.live, start, 0) + 0 * gamma  # NaN if the input is not valid
         _, later = jax.lax.scan(lambda values, _: twice(sweep(values)), start, length=steps)
         return jnp.concatenate([start[None], later])
 

@@ -17,6 +17,7 @@ from jaxbellman.model.policy import Policy, is_valid, read_policy
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics import float64
 from jaxbellman.numerics.arrays import AnyArray, any_at_all, total
+from jaxbellman.numerics.batching import vmap_leading
 
 V = Float[Array, "S"]
 Q = Float[Array, "S A"]
@@ -27,48 +28,51 @@ def backup(rewards: Array, gamma: Array, expected_next_values: Array) -> Array:
     return rewards + gamma * expected_next_values
 
 
-def _q(model: Tables, gamma: Array, values: V) -> Q:
-    """Zero for a pair that cannot be taken."""
+def one_bellman(model: Tables, policy: Policy, gamma: Array, values: V) -> V:
+    """r_pi + gamma P_pi v."""
     chex.assert_shape(values, (model.n_states,))
-    expected = _mean(model.storage.expect, jnp.where(model.live, values, 0))
-    return backup(model.rewards, gamma, expected)
+    expected = _mean(lambda v: policy.average(model.storage.expect(v)), _live(model, values))
+    return backup(policy.average(model.rewards), gamma, expected)
 
 
-def _average(model: Tables, policy: Policy, q: Q) -> V:
-    chex.assert_shape(q, (model.n_states, model.n_actions))
-    return _mean(policy.average, jnp.where(model.available, q, 0))
+def one_q_values(model: Tables, gamma: Array, values: V) -> Q:
+    """r + gamma P v, with -inf for unavailable actions so that a maximum passes over them."""
+    chex.assert_shape(values, (model.n_states,))
+
+    def from_expected(expected: Q) -> Q:
+        return jnp.where(model.allowed, backup(model.rewards, gamma, expected), -jnp.inf)
+
+    return _mean(model.storage.expect, _live(model, values), from_expected)
 
 
-def _mean(average: Callable[[Array], Array], terms: Array) -> Array:
-    """An average in which an infinite or NaN term counts only if its probability is above 0."""
+def _live(model: Tables, values: V) -> V:
+    return jnp.where(model.live, values, 0) if model.can_end else values
+
+
+def _mean(
+    average: Callable[[Array], Array], terms: Array, finish: Callable[[Array], Array] = jnp.asarray
+) -> Array:
+    """An average in which an infinite or NaN term counts only if its probability is above 0.
+
+    `finish` is applied inside the branch, where XLA can do it in the same pass.
+    """
 
     def with_infinities(terms: Array) -> Array:
         up, down = (average(1.0 * ~(sign * terms < jnp.inf)) > 0 for sign in (1, -1))
         finite = average(jnp.where(jnp.isfinite(terms), terms, 0))
-        return finite + jnp.where(up, jnp.inf, 0) - jnp.where(down, jnp.inf, 0)
+        return finish(finite + jnp.where(up, jnp.inf, 0) - jnp.where(down, jnp.inf, 0))
 
-    return jax.lax.cond(any_at_all(~jnp.isfinite(terms)), with_infinities, average, terms)
-
-
-def _ranked(model: Tables, q: Q) -> Q:
-    """With -inf for unavailable actions, so that a maximum passes over them."""
-    return jnp.where(model.allowed, q, -jnp.inf)
-
-
-def one_bellman(model: Tables, policy: Policy, gamma: Array, values: V) -> V:
-    return _average(model, policy, _q(model, gamma, values))
+    is_unbounded = any_at_all(~jnp.isfinite(terms.sum()))
+    return jax.lax.cond(is_unbounded, with_infinities, lambda terms: finish(average(terms)), terms)
 
 
 def _bellman_q(model: Tables, policy: Policy, gamma: Array, q: Q) -> Q:
-    return one_q_values(model, gamma, _average(model, policy, q))
-
-
-def one_q_values(model: Tables, gamma: Array, values: V) -> Q:
-    return _ranked(model, _q(model, gamma, values))
+    chex.assert_shape(q, (model.n_states, model.n_actions))
+    return one_q_values(model, gamma, _mean(policy.average, jnp.where(model.available, q, 0)))
 
 
 def _advantage(model: Tables, gamma: Array, values: V) -> Q:
-    return one_q_values(model, gamma, values) - jnp.where(model.live, values, 0)[:, None]
+    return one_q_values(model, gamma, values) - _live(model, values)[:, None]
 
 
 def _bellman_optimal(model: Tables, gamma: Array, values: V) -> V:
@@ -127,8 +131,12 @@ def with_policies(
     name: str,
     *extra: Any,
     per_action: bool = False,
+    at_once: int | None = None,
 ) -> AnyArray:
-    """Check the arguments of `operator`, and apply it to every policy at every gamma."""
+    """Check the arguments of `operator`, and apply it to every policy at every gamma.
+
+    `at_once` limits how much of the first batch axis is in the works at one time.
+    """
     policy, shape = inputs.policies(mdp, policy)
     inputs.check_policies(mdp, policy)
     gamma = inputs.gammas(gamma)
@@ -142,6 +150,7 @@ def with_policies(
         extra,
         operator=operator,
         rank=1 + per_action,
+        at_once=at_once,
     )
 
 
@@ -154,18 +163,21 @@ def _vmap_with_policies(
     *,
     operator: Callable[..., Array],
     rank: int,
+    at_once: int | None,
 ) -> Array:
     model = tables_of(operand)
 
     def for_one(raw: Array, gamma: Array, values: Array) -> Array:
         policy, defect = read_policy(model, raw)
-        result = operator(model, policy, gamma, values, *extra)
-        return result * _poison(model, gamma, is_valid(defect, raw))
+        gamma *= _poison(model, gamma, is_valid(defect, raw))
+        return operator(model, policy, gamma, values, *extra)
 
     shape = inputs.batch_shape(policies)
     policies = jnp.expand_dims(policies, tuple(range(len(shape), len(shape) + gammas.ndim)))
     ranks = (1 if inputs.is_deterministic(policies) else 2, 0, rank)
-    return _vmap_leading(for_one, ranks, policies, gammas, values.astype(jnp.float64))
+    return vmap_leading(
+        for_one, ranks, policies, gammas, values.astype(jnp.float64), at_once=at_once
+    )
 
 
 def _without_policies(
@@ -192,26 +204,9 @@ def _vmap_without_policies(
     def for_one(gamma: Array, values: Array) -> Array:
         return operator(model, gamma * _poison(model, gamma), values)
 
-    return _vmap_leading(for_one, (0, 1), gammas, values.astype(jnp.float64))
+    return vmap_leading(for_one, (0, 1), gammas, values.astype(jnp.float64))
 
 
 def _poison(model: Tables, gamma: Array, policy_is_valid: Array | bool = True) -> Array:
     """1, or NaN where traced input is not valid."""
     return jnp.where(model.valid & policy_is_valid & (gamma >= 0) & (gamma <= 1), 1, jnp.nan)
-
-
-def _vmap_leading(function: Callable[..., Array], ranks: tuple[int, ...], *arrays: Array) -> Array:
-    """vmap over all axes but the last `ranks[i]` of each array, broadcasting them as NumPy does."""
-    depth = max(array.ndim - rank for array, rank in zip(arrays, ranks, strict=True))
-    if depth == 0:
-        return function(*arrays)
-    padded = [
-        jnp.expand_dims(a, range(depth + rank - a.ndim))
-        for a, rank in zip(arrays, ranks, strict=True)
-    ]
-    if all(len(array) == 1 for array in padded):
-        return _vmap_leading(function, ranks, *(array[0] for array in padded))[None]
-    # What does not vary along this axis is not mapped, so that its work is shared.
-    axes = [None if len(array) == 1 else 0 for array in padded]
-    mapped = jax.vmap(lambda *parts: _vmap_leading(function, ranks, *parts), axes)
-    return mapped(*(array[0] if len(array) == 1 else array for array in padded))

@@ -2,17 +2,18 @@
 
 Cut at one reference state of each closed class, the chain ends for sure, so the evaluator's own
 solves at gamma = 1 apply. A class's gain is the reward of one round trip over its length.
+Where all chains mix fast, `mixing` is quicker.
 """
 
 import math
 from typing import Any, NamedTuple, Unpack
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxbellman import inputs
+from jaxbellman.analysis import mixing
 from jaxbellman.errors import ConvergenceError
 from jaxbellman.evaluation import call, certify, episodes, linear, tiles
 from jaxbellman.evaluation.classes import Classes
@@ -21,6 +22,7 @@ from jaxbellman.evaluation.result import Status
 from jaxbellman.evaluation.settings import Keywords, Settings
 from jaxbellman.model.mdp import MDP
 from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, AnyArray, constant, largest, pytree
+from jaxbellman.numerics.batching import with_batch_shape
 
 
 @pytree
@@ -43,7 +45,12 @@ def average_reward(mdp: MDP, policy: Any, **options: Unpack[Keywords]) -> Averag
     policy, shape = inputs.policies(mdp, policy)
     inputs.check_policies(mdp, policy)
     how = settings.options(mdp, np.ones(()), policy)
-    result = call.compiled(_average_reward, mdp, settings.tolerance(), how, policy)
+    arguments = (mdp, settings.tolerance(), how, policy)
+    if how.method in ("auto", "sweeps") and not (how.traced or mdp.structure.can_end or 0 in shape):
+        result = call.compiled(_by_mixing, *arguments)
+        if np.all(result.converged):
+            return result
+    result = call.compiled(_by_round_trips, *arguments)
     if how.throw and not how.traced and not np.all(result.converged):
         raise ConvergenceError(
             f"{np.sum(~result.converged):,} of {math.prod(shape):,} policies missed their "
@@ -55,7 +62,15 @@ def average_reward(mdp: MDP, policy: Any, **options: Unpack[Keywords]) -> Averag
     return result
 
 
-def _average_reward(context: Context, policy: Array) -> AverageReward:
+def _by_mixing(context: Context, policy: Array) -> AverageReward:
+    found, (rtol, atol, _) = mixing.averages(context, inputs.flat_batch(policy)), context.tolerance
+    met = (found.gain_error <= atol + rtol * found.reward_size) & jnp.isfinite(found.bias_error)
+    gain = jnp.broadcast_to(found.gain[:, None], found.bias.shape)
+    flat = AverageReward(gain, found.bias, found.gain_error, found.bias_error, met)
+    return with_batch_shape(flat, inputs.batch_shape(policy))
+
+
+def _by_round_trips(context: Context, policy: Array) -> AverageReward:
     shape, options = inputs.batch_shape(policy), context.options
     rtol, atol, _ = context.tolerance
     # Errors pass through several solves, so each goes as far as float64 allows.
@@ -119,7 +134,7 @@ def _average_reward(context: Context, policy: Array) -> AverageReward:
         for part in (gain, bias)
     )
     flat = AverageReward(gain.values * marks, bias.values * marks, *bounds, converged)  # pyright: ignore[reportCallIssue]
-    return jax.tree.map(lambda array: array.reshape((*shape, *array.shape[1:])), flat)
+    return with_batch_shape(flat, shape)
 
 
 def _size(values: Array) -> Array:

@@ -18,9 +18,11 @@ from jaxbellman.model.mdp import MDP
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics import memory
 from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, AnyArray, constant, largest_magnitude, pytree
+from jaxbellman.numerics.batching import with_batch_shape
 from jaxbellman.operators import backup
 
 _MOST_IMPROVEMENTS = 10_000
+_AFFORDABLE_ROUNDINGS = 100_000  # over a whole horizon: they cost 1e-10 of the values
 _LOOKAHEAD = 8  # optimal backups before each improvement: they cost less than the solves they save
 
 
@@ -81,7 +83,7 @@ def _optimize(context: Context, gamma: Array) -> Optimum:
         status.astype(jnp.int32),
         steps.astype(jnp.int32),
     )
-    return jax.tree.map(lambda array: array.reshape((*gamma.shape, *array.shape[1:])), flat)
+    return with_batch_shape(flat, gamma.shape)
 
 
 def _q(
@@ -91,13 +93,10 @@ def _q(
     return jnp.where(model.allowed[..., None], q, -jnp.inf)
 
 
-def _rounding(model: Tables) -> float:
-    return (certify.input_roundings(model) + model.storage.roundings(careful=True)) * UNIT_ROUNDOFF
-
-
-def _slack(model: Tables, values: Float[Array, "S G"]) -> Float[Array, "S A G"]:
+def _slack(model: Tables, values: Float[Array, "S G"], careful: bool) -> Float[Array, "S A G"]:
     """How far each computed q may be from the true one. A large penalty spoils only its own."""
-    return _rounding(model) * (model.magnitudes[..., None] + 2 * largest_magnitude(values))
+    roundings = certify.input_roundings(model) + model.storage.roundings(careful)
+    return roundings * UNIT_ROUNDOFF * (model.magnitudes[..., None] + 2 * largest_magnitude(values))
 
 
 class _Search(NamedTuple):
@@ -129,9 +128,8 @@ def _iterate_policies(context: Context, gammas: Array) -> tuple[Array, Members]:
         )
         values = found.values[:, 0].T
         # No policy gains more than this in a step, so none gains more than this over 1 - gamma.
-        gains = (
-            _q(model, fixed_gammas, values, careful=True) + _slack(model, values) - values[:, None]
-        )
+        q = _q(model, fixed_gammas, values, careful=True)
+        gains = q + _slack(model, values, careful=True) - values[:, None]
         headroom = jnp.maximum(gains.max(axis=(0, 1)), 0) / (1 - fixed_gammas) * bound.SLACK
         found = found._replace(
             error=jnp.maximum(found.error, headroom[:, None]), steps=search.members.steps + 1
@@ -164,13 +162,14 @@ def _iterate_policies(context: Context, gammas: Array) -> tuple[Array, Members]:
 
 def _induct_backward(context: Context, gammas: Array, horizon: int) -> tuple[Array, Members]:
     model = context.model
+    careful = horizon * model.storage.roundings(careful=False) > _AFFORDABLE_ROUNDINGS
 
     def one_step_earlier(later: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
         values, error = later
-        q = _q(model, gammas, values, careful=True)
+        q = _q(model, gammas, values, careful)
         actions = q.argmax(axis=1)
         best = jnp.take_along_axis(q, actions[:, None], axis=1)[:, 0]
-        rounding = constant((q + _slack(model, values) - best[:, None]).max(axis=(0, 1)))
+        rounding = constant((q + _slack(model, values, careful) - best[:, None]).max(axis=(0, 1)))
         return (best, (constant(gammas) * error + rounding) * (1 + 1e-15)), actions.T.astype(
             jnp.int32
         )

@@ -1,6 +1,7 @@
 """Plans for a device, made once for each model and each power of two of the batch size."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxbellman.solvers import candidates
 from jaxbellman.solvers.choice import Plan, make_plan
 from jaxbellman.solvers.hardware import hardware_of
 from jaxbellman.solvers.job import Job, Shape
+from jaxbellman.solvers.sweeps import Sweeps
 
 _HOST_MEMORY = 1 << 31  # for all tiles in flight: more gains no speed
 _SLAB_TIME = 4e6  # nanoseconds: long enough to hide the dispatch, short enough to stay in cache
@@ -48,6 +50,14 @@ def for_slabs(context: Context, batch: Batch) -> Slabs:
     if key not in memo:
         memo[key] = _plan_slabs(context, shape)
     return memo[key]
+
+
+def expects_sweeps(context: Context, batch: Batch) -> bool:
+    """Whether sweeps are likely to do the work, as far as the model's graph tells."""
+    first, *later = for_tiles(context, batch).solvers
+    if not isinstance(first, Sweeps) or not later or isinstance(later[-1], Sweeps):
+        return isinstance(first, Sweeps)
+    return math.isfinite(_job(context, batch.shape(context.options)).sweeps_to_mix)
 
 
 def tile_for_products(context: Context, batch: Batch) -> int:

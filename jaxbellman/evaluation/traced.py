@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxbellman.evaluation import planning
 from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.evaluation.tiles import solve_batch
-from jaxbellman.solvers.sweeps import Sweeps
 
 
 @jax.custom_batching.custom_vmap
@@ -71,10 +70,8 @@ def _as_more_gammas(size: int, context: Context, batch: Batch) -> Members:
 def _can_reuse_factors(context: Context, batch: Batch) -> bool:
     """Sweeps share work across gammas instead, which many sources for each would spoil."""
     single = batch._replace(sources=batch.sources[0])  # pyright: ignore[reportOptionalSubscript]
-    if batch.starts is not None:
-        return False
-    return batch.gammas.shape[1] == 1 or not isinstance(
-        planning.for_tiles(context, single).solvers[0], Sweeps
+    return batch.starts is None and (
+        batch.gammas.shape[1] == 1 or not planning.expects_sweeps(context, single)
     )
 
 

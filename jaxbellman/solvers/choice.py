@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.numerics import memory
 from jaxbellman.numerics.arrays import power_of_two_below, pytree, static
@@ -75,9 +73,7 @@ def _choose(job: Job) -> list[Candidate]:
     # One or two gammas may well be low. Of many, some are high, and then only mixing helps.
     few_gammas = job.n_gammas <= 2
     needs_mixing = break_even < _LOW_GAMMA and not few_gammas
-    if direct and (
-        break_even < _FAST_MIXING or (needs_mixing and _sweeps_to_mix(job) > break_even)
-    ):
+    if direct and (break_even < _FAST_MIXING or (needs_mixing and job.sweeps_to_mix > break_even)):
         return [direct]
     last = direct if direct and break_even < _NEVER else sweeps
     if few_gammas and break_even > _KRYLOV:
@@ -92,32 +88,13 @@ def _choose(job: Job) -> list[Candidate]:
 def _opening(job: Job, patience: int) -> Candidate:
     """Sweeps that hand over if they are slow. Episodes show no gain until they end."""
     grace = patience // (16 if job.can_end else 64)
-    if job.can_end and (short := _sweeps_to_mix(job)) < patience:
-        grace = max(grace, int(short))
+    if job.can_end and job.sweeps_to_mix < patience:
+        grace = max(grace, int(job.sweeps_to_mix))
     return _expected(candidates.sweeps(job, patience, grace))
 
 
 def _expected(sweeps: Candidate) -> Candidate:
     return sweeps._replace(time=_FAST_MIXING * sweeps.time)
-
-
-def _sweeps_to_mix(job: Job) -> float:
-    """How soon a random walk on the model's graph forgets where it began, if it does so soon."""
-    graph = job.structure.graph
-    if graph is None:
-        return 0
-
-    def walk() -> float:
-        steps = graph.adjacency().astype(float)
-        degrees = np.maximum(steps.sum(axis=1), 1)
-        signal = np.random.default_rng(0).random(job.n_states)
-        for count in range(_FAST_MIXING + 10):
-            if (signal.max() if job.can_end else np.ptp(signal)) < 1e-8:
-                return count
-            signal = steps @ signal / degrees
-        return math.inf
-
-    return job.remember("sweeps to mix", walk)
 
 
 def _insist(job: Job, method: str) -> Candidate:

@@ -31,6 +31,9 @@ class Factoriser(abc.ABC):
     def solve(self, chain: Any, gammas: Float[Array, "B G"], source: Values) -> Values:
         return self.with_inverse(chain, gammas, lambda inverse: inverse(source))
 
+    def on_columns(self, inverse: Inverse, sources: Float[Array, "S B G D"]) -> Array:
+        return jax.vmap(inverse, 3, 3)(sources)
+
 
 class Factorising(Solver):
     factoriser: Factoriser
@@ -48,9 +51,7 @@ class Factorising(Solver):
 class Direct(Factorising):
     factoriser: Factoriser
     gammas_at_once: int = static()
-    repeats: int = static(
-        default=1
-    )  # each gamma comes this many times in a row, with other sources
+    repeats: int = static(default=1)  # each gamma comes so often in a row, with other sources
 
     def solve(self, chain: Any, gammas: Array, source: Values, goal: Goal) -> Proposal:
         def solve_group(gammas: Array, source: Values) -> Values:
@@ -58,7 +59,9 @@ class Direct(Factorising):
                 return self.factoriser.solve(chain, gammas, source)
             columns = source.reshape(*source.shape[:2], -1, self.repeats)
             solved = self.factoriser.with_inverse(
-                chain, gammas[:, :: self.repeats], lambda inverse: jax.vmap(inverse, 3, 3)(columns)
+                chain,
+                gammas[:, :: self.repeats],
+                lambda inverse: self.factoriser.on_columns(inverse, columns),
             )
             return solved.reshape(source.shape)
 

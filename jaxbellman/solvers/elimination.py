@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxbellman.model.chains import EdgeChain, EdgeForm, Values
@@ -14,7 +15,7 @@ from jaxbellman.numerics.arrays import IN_BOUNDS, pytree, take, take_or_zero
 from jaxbellman.solvers.direct import Factoriser, Inverse, Result
 from jaxbellman.solvers.schedule import Packets, Schedule
 
-Table = Float[Array, "slots lanes"]
+Table = Float[Array, "slots *columns lanes"]
 
 
 @pytree
@@ -32,21 +33,29 @@ class Elimination(Factoriser):
         )
 
         def inverse(source: Values) -> Values:
-            lanes = source.reshape(len(source), -1)
+            lanes = source.reshape(len(source), *source.shape[1:-2], -1)
             return _run(self.schedule.substitute, lanes, factors).reshape(source.shape)
 
         return use(inverse)
 
+    def on_columns(self, inverse: Inverse, sources: Float[Array, "S B G D"]) -> Array:
+        # Under vmap, XLA's scatter is many times slower than with the columns beside the lanes.
+        return jnp.moveaxis(inverse(jnp.moveaxis(sources, 3, 1)), 1, 3)
+
 
 def _run(packets: Packets, table: Table, factors: Table | None = None) -> Table:
     def add_paths(table: Table, packet: Array) -> tuple[Table, None]:
-        weights = table if factors is None else factors
         target, loop, *terms = packet
+
+        def weights(slots: Array) -> Array:
+            taken = take(table if factors is None else factors, slots)
+            return jnp.expand_dims(taken, range(1, table.ndim - 1))
+
         paths = (
-            take(weights, left) * take(table, right)
+            weights(left) * take(table, right)
             for left, right in zip(terms[::2], terms[1::2], strict=True)
         )
-        gained = sum(paths, next(paths)) / (1 - take(weights, loop))
+        gained = sum(paths, next(paths)) / (1 - weights(loop))
         return table.at[target].add(gained, **IN_BOUNDS), None
 
     return jax.lax.scan(add_paths, table, packets)[0]

@@ -5,11 +5,15 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxbellman.model.chains import ChainForm, EdgeForm
 from jaxbellman.model.structure import Structure
 from jaxbellman.numerics.arrays import T, power_of_two_below
 from jaxbellman.solvers import ordering
 from jaxbellman.solvers.hardware import Hardware
+
+_LONGEST_WALK = 50
 
 
 class Shape(NamedTuple):
@@ -111,6 +115,25 @@ class Job:
         graph = self.structure.graph
         assert graph is not None
         return self.remember("fill", lambda: ordering.estimate_fill(graph.adjacency()))
+
+    @property
+    def sweeps_to_mix(self) -> float:
+        """How soon a random walk on the graph forgets where it began, or else infinity."""
+        graph = self.structure.graph
+        if graph is None:
+            return 0
+
+        def walk() -> float:
+            steps = graph.adjacency().astype(float)
+            degrees = np.maximum(steps.sum(axis=1), 1)
+            signal = np.random.default_rng(0).random(self.n_states)
+            for count in range(_LONGEST_WALK):
+                if (signal.max() if self.structure.can_end else np.ptp(signal)) < 1e-8:
+                    return count
+                signal = steps @ signal / degrees
+            return np.inf
+
+        return self.remember("sweeps to mix", walk)
 
     def remember(self, name: Hashable, analyse: Callable[[], T]) -> T:
         memo, key = self.structure.memo, (name, self.hardware, self.shape.transposed)
