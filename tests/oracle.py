@@ -58,26 +58,32 @@ def assert_certified(result, expected, oracle_error=1e-11):
     )
 
 
-def exact_values(transitions, rewards, policy, gamma, ending=0.0):
+exact = np.vectorize(Fraction, [object])
+
+
+def exact_inverse(transitions, policy, gamma, ending=0.0):
     """For one policy and gamma, with every row normalised exactly. `ending` is mass that ends."""
-    exact = np.vectorize(Fraction, [object])
-    transitions, rewards, policy = exact(transitions), exact(rewards), exact(policy)
+    transitions, policy, n = exact(transitions), exact(policy), len(policy)
     transitions /= (transitions.sum(-1) + exact(ending))[..., None]
     policy /= policy.sum(-1, keepdims=True)
-    n = len(rewards)
     system = np.eye(n, dtype=int) - Fraction(gamma) * (policy[..., None] * transitions).sum(1)
-    rows = np.column_stack([system, (policy * rewards).sum(-1)])
+    rows = np.column_stack([system, exact(np.eye(n))])
     for pivot in range(n):
         rows[pivot] /= rows[pivot, pivot]
         for other in range(n):
             if other != pivot and rows[other, pivot]:
                 rows[other] -= rows[other, pivot] * rows[pivot]
-    return rows[:, -1]
+    return rows[:, n:]
 
 
-def exact_error(computed, exact):
+def exact_values(transitions, rewards, policy, gamma, ending=0.0):
+    paid = (exact(policy) * exact(rewards)).sum(-1) / exact(policy).sum(-1)
+    return exact_inverse(transitions, policy, gamma, ending) @ paid
+
+
+def exact_error(computed, truths):
     return max(
-        abs(Fraction(float(value)) - truth) for value, truth in zip(computed, exact, strict=True)
+        abs(Fraction(float(value)) - truth) for value, truth in zip(computed, truths, strict=True)
     )
 
 

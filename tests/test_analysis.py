@@ -127,6 +127,19 @@ def test_gain_and_bias_of_a_periodic_multichain_model():
     assert np.abs(result.bias - bias).max() <= result.bias_error_bound + 1e-11 < 1e-9
 
 
+@pytest.mark.parametrize("laziness", [0, 0.99], ids=["fast", "slow"])
+def test_gain_and_bias_of_mixing_chains(laziness):
+    transitions = (1 - laziness) * oracle.random_arrays(S, A)[0] + laziness * np.eye(S)[:, None]
+    chains, rewards = oracle.chain_of(transitions, R, POLICIES)
+    limits = np.linalg.solve(np.eye(S) - chains.mT + 1, np.ones((S, 1))).mT
+    gains = limits @ rewards[..., None]
+    biases = np.linalg.solve(np.eye(S) - chains + limits, rewards[..., None] - gains)[..., 0]
+    result = jb.average_reward(jb.MDP.from_dense(transitions, R), POLICIES)
+    assert np.all(np.abs(result.gain - gains[..., 0]).max(-1) <= result.error_bound)
+    assert np.all(np.abs(result.bias - biases).max(-1) <= result.bias_error_bound)
+    assert np.all(result.bias_error_bound < 1e-6 * np.abs(biases).max())
+
+
 def test_the_gain_of_a_queue_that_is_almost_never_full():
     result = jb.average_reward(jb.problems.queue(2000, service_cost=0), np.full(2000, 2))
     assert np.abs(result.gain + 0.6 / (1 - 0.6)).max() <= result.error_bound

@@ -23,13 +23,13 @@ SHAPES = {
 SHAPES["episodic"] = SHAPES["chain"] * np.where(np.arange(N) == 4, 0.75, 1)[:, None, None]
 
 
-def build(shape, rewards):
+def build(shape, rewards, **options):
     transitions = SHAPES[shape]
     ending = np.round(1 - transitions.sum(-1), 12)
     outcomes = np.concatenate([transitions, ending[..., None]], axis=-1)
     successors = np.broadcast_to(np.arange(N + 1) % N, outcomes.shape)
     done = np.broadcast_to(np.arange(N + 1) == N, outcomes.shape)
-    return jb.MDP.from_successors(successors, outcomes, rewards, done=done), ending
+    return jb.MDP.from_successors(successors, outcomes, rewards, done=done, **options), ending
 
 
 def assert_bounded(result, shape, rewards, policy, ending):
@@ -153,3 +153,32 @@ def test_the_operator_contracts_by_gamma(seed, gamma, shape):
         assert (
             np.abs(images[0] - images[1]).max() <= gamma * np.abs(pair[0] - pair[1]).max() + 1e-14
         )
+
+
+@pytest.mark.parametrize("shape", ["random", "cycle", "episodic"])
+@hypothesis.settings(max_examples=12)
+@hypothesis.given(
+    seed=st.integers(0, 2**32),
+    rtol=st.sampled_from([0, 1e-8, 1e-2]),
+    max_steps=st.sampled_from([8, 40, 3000]),
+)
+def test_the_true_error_of_occupancy_never_exceeds_the_bound(shape, seed, rtol, max_steps):
+    """The visits to a state are the value of being paid there."""
+    n_actions, gammas = SHAPES[shape].shape[1], GAMMAS[2:6]
+    mdp, ending = build(shape, np.zeros((N, n_actions)), initial=np.eye(N)[0])
+    policy = oracle.random_policies((), N, n_actions, seed)
+    options = {"method": "sweeps", "rtol": rtol, "max_steps": max_steps, "throw": False}
+    result = jb.occupancy(mdp, policy, gammas, **options)
+    for visits, bound, gamma in zip(result.values, result.error_bound, gammas, strict=True):
+        exact = oracle.exact_inverse(SHAPES[shape], policy, gamma, ending)[0]
+        assert np.abs(oracle.exact(visits) - exact).sum() <= bound < np.inf
+
+
+@pytest.mark.parametrize("horizon", [0, 1, 5, 300])
+def test_a_finite_horizon_is_within_its_bound(horizon):
+    transitions, rewards = np.full((2, 1, 2), 0.5), np.array([[0.1], [0.7]])
+    result = jb.evaluate(jb.MDP.from_dense(transitions, rewards), [0, 0], 0.999, horizon=horizon)
+    paid = oracle.exact(rewards[:, 0])
+    later = sum(oracle.exact(0.999) ** k for k in range(1, horizon)) * paid.sum() / 2
+    assert oracle.exact_error(result.values, paid * min(horizon, 1) + later) <= result.error_bound
+    assert result.error_bound < 1e-9

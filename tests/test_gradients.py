@@ -155,3 +155,36 @@ def test_what_follows_from_v_is_differentiable_too(float64):
     assert_allclose(
         (jax.jit(jax.jacrev(objective))(logits) * step).sum(axis=(1, 2)), difference, rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("alike", [True, False])
+def test_many_policies_and_gammas_by_sweeps(alike, float64):
+    """Cotangents that are multiples of one another share their sweeps; the rest must not."""
+    weights = np.random.default_rng(0).normal(size=(9, 1 if alike else 3, S)) * [[0], [-2], [1e-3]]
+    weights[..., 0] *= [1, 1, 1 + 1e-5]
+    policies = oracle.random_policies((9,), S, A)
+    expected = jax.vjp(lambda *x: dense_values(P, R, *x), policies, GAMMAS)[1](weights)
+    assert_trees_close(_pull_back(policies, GAMMAS, weights), expected, 2e-8)
+
+
+@jax.jit
+def _pull_back(policies, gammas, weights):
+    def values(policies, gammas):
+        return jb.evaluate(MDP, policies, gammas, method="sweeps").values
+
+    return jax.vjp(values, policies, gammas)[1](weights)
+
+
+def test_each_gamma_that_is_one_has_its_own_derivative(float64):
+    """Two steps that pay 1 and 3: v = 1 + 3 gamma."""
+    mdp = jb.MDP.from_transitions([0, 1], [0, 0], [1, 2], [1, 1], [1, 3], terminal=[2])
+    slopes = jax.grad(lambda gamma: jb.evaluate(mdp, [0] * 3, gamma).values[:, 0] @ np.r_[1, 2, 4])
+    assert_allclose(slopes(np.array([1, 0.5, 1])), [3, 6, 12])
+
+
+def test_the_gradient_of_a_long_horizon_does_not_store_every_step(float64):
+    gradient = jax.jit(jax.grad(lambda p: jb.evaluate(MDP, p, 0.5, horizon=8000).values.sum()))
+    compiled = gradient.lower(POLICIES).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8000 * 2 * S * 8 / 10
+    expected = jax.grad(lambda p: dense_values(P, R, p, GAMMAS[:1]).sum())(POLICIES)
+    assert_trees_close(compiled(POLICIES), expected, 1e-12)

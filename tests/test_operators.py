@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxbellman as jb
+from jaxbellman import iteration
 
 S, A = 20, 3
 GAMMAS = np.array([0.5, 0.95])
@@ -45,7 +46,8 @@ def test_the_induced_chain(mdp):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_iterate(mdp, in_place):
+def test_iterate(mdp, in_place, monkeypatch):
+    monkeypatch.setattr(iteration, "_CACHED_FLOATS", 400)  # a few policies at a time
     chain, rewards = oracle.chain_of(*oracle.arrays_of(mdp), POLICIES[2])
     values = 1.0 * ~mdp.terminal
     history = jb.iterate(mdp, POLICIES, GAMMAS, 3, in_place=in_place, initial_values=np.ones(S))

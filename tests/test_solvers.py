@@ -57,6 +57,33 @@ def test_one_factorisation_serves_many_gammas(monkeypatch, name, method):
     assert not sparse_lu._kept
 
 
+def test_hundreds_of_gammas_need_few_factorisations(monkeypatch):
+    calls, factorise = [], sparse_lu.factorise
+    monkeypatch.setattr(sparse_lu, "factorise", lambda *x: calls.append(1) or factorise(*x))
+    mdp = jb.problems.open_grid(107, 107, 0.2, seed=1)
+    gammas = 1 - np.geomspace(0.1, 1e-5, 400)
+    assert jb.evaluate(mdp, jb.policies.dirichlet(mdp, 1), gammas).converged.all()
+    assert 0 < len(calls) <= 6
+
+
+def test_superlu_gets_an_order_where_edges_run_one_way():
+    """Its own order would fill the factors."""
+    mdp = spread.acyclic(1200, 400, seed=0)
+    policy = jb.policies.uniform(mdp)
+    assert make_plan(job_for(mdp, 1, 1), "sparse_lu").solvers[0].factoriser.rank is not None
+    result = jb.evaluate(mdp, policy, 0.99, method="sparse_lu")
+    oracle.assert_certified(result, oracle.values(*oracle.arrays_of(mdp), policy, 0.99))
+    assert result.steps == 1
+
+
+def test_one_large_dense_system_is_solved_on_the_host():
+    mdp = spread.sticky_dense(1000, seed=0)
+    policy = jb.policies.uniform(mdp)
+    result = jb.evaluate(mdp, policy, 0.999, method="lu")
+    oracle.assert_certified(result, oracle.values(*oracle.arrays_of(mdp), policy, 0.999))
+    assert result.steps == 1
+
+
 def test_gammas_are_factorised_in_groups(monkeypatch):
     monkeypatch.setattr(Job, "gammas_at_once", lambda *_: 3)
     mdp = jb.problems.chain(6, 0.2)

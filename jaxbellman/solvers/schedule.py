@@ -131,8 +131,10 @@ def _pack(parts: list[_Terms], zero: int, idle: int, costs: PacketCosts) -> np.n
     n_packets = (steps[depth] + padding).sum() // width
     packets = np.empty((n_packets, 2 + 2 * depth, width), np.int32)
     packets[:] = np.array([idle, zero] + [zero, idle] * depth)[:, None]
-    packets[packet, 0, lane] = terms.target[order]
-    packets[packet, 1, lane] = terms.loop[order]
-    packets[packet, 2 + 2 * term, lane] = terms.left[order]
-    packets[packet, 3 + 2 * term, lane] = terms.right[order]
+    flat, places = packets.reshape(-1), packet * (2 + 2 * depth) * width + lane
+    opens = term == 0
+    flat[places[opens]] = terms.target[order[opens]]
+    flat[width:][places[opens]] = terms.loop[order[opens]]
+    places += (2 + 2 * term) * width
+    flat[places], flat[width:][places] = terms.left[order], terms.right[order]
     return packets
