@@ -3,7 +3,7 @@ VENV ?= .venv
 
 .PHONY: run test lint benchmark gpu
 
-run: $(VENV)/.gym
+run: $(VENV)/.gym $(VENV)/.plot
 	$(VENV)/bin/jaxbellman sweep configs/taxi.toml
 
 test: $(VENV)/.test

@@ -31,7 +31,8 @@ def main(*names: str, states: float = 1.0, seed: int = 0) -> None:
         chosen, times = compare(cases[name], seed)
         auto = times.pop("auto")
         best = min(times, key=lambda method: times[method])
-        ratios.append(auto / times[best])
+        # Where no explicit method comes near, auto is the best there is.
+        ratios.append(auto / times[best] if math.isfinite(times[best]) else 1.0)
         rows.append(
             [
                 name,

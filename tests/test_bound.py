@@ -7,8 +7,11 @@ import oracle
 import pytest
 
 import jaxbellman as jb
+from jaxbellman.evaluation import bound
+from jaxbellman.numerics.arrays import largest_magnitude
 from jaxbellman.solvers.base import Proposal
 from jaxbellman.solvers.doubling import Doubling
+from jaxbellman.solvers.sweeps import Series
 
 N = 9
 GAMMAS = np.array([0, 1e-9, 0.5, 0.9, 0.999, 0.99999, 1 - 1e-7, 1 - 1e-9])
@@ -169,9 +172,9 @@ def test_the_true_error_of_occupancy_never_exceeds_the_bound(shape, seed, rtol, 
     policy = oracle.random_policies((), N, n_actions, seed)
     options = {"method": "sweeps", "rtol": rtol, "max_steps": max_steps, "throw": False}
     result = jb.occupancy(mdp, policy, gammas, **options)
-    for visits, bound, gamma in zip(result.values, result.error_bound, gammas, strict=True):
+    for visits, most, gamma in zip(result.values, result.error_bound, gammas, strict=True):
         exact = oracle.exact_inverse(SHAPES[shape], policy, gamma, ending)[0]
-        assert np.abs(oracle.exact(visits) - exact).sum() <= bound < np.inf
+        assert np.abs(oracle.exact(visits) - exact).sum() <= most < np.inf
 
 
 @pytest.mark.parametrize("horizon", [0, 1, 5, 300])
@@ -182,3 +185,16 @@ def test_a_finite_horizon_is_within_its_bound(horizon):
     later = sum(oracle.exact(0.999) ** k for k in range(1, horizon)) * paid.sum() / 2
     assert oracle.exact_error(result.values, paid * min(horizon, 1) + later) <= result.error_bound
     assert result.error_bound < 1e-9
+
+
+def test_the_bounds_have_each_documented_part(float64):
+    """Worst-case rounding never happens, so only the formulas can show that a part is missing."""
+    u, slack, c, horizon, reward = 2.0**-53, 1 + 2.0**-16, 30, 1000.0, 2.0
+    values, how = np.array([500.0, -700.0]), {"roundings": c, "norm": largest_magnitude}
+    found = bound.from_residual(np.array([1e-12, -3e-12]), values, reward, horizon, **how)
+    expected = slack * horizon * (3e-12 + (c + 8) * u * (reward + 700))
+    assert found.error == pytest.approx(expected, rel=1e-12, abs=0)
+    found = bound.from_series(Series(values, 400, 1e-9, 600.0, -90.0), reward, horizon, **how)
+    parts = [c * horizon * (reward + 600), (2 * 400 + 6) * (600 + 90), 8 * horizon * (reward + 700)]
+    assert found.error == pytest.approx(slack * (1e-9 + u * sum(parts)), rel=1e-12, abs=0)
+    assert bound.from_residual(values * np.nan, values, reward, horizon, **how).error == np.inf

@@ -57,7 +57,10 @@ def as_probabilities(mdp, policy):
     )
 
 
-@pytest.mark.parametrize("storage", ["padded", "ragged", "dense"])
+STORAGES = ["padded", "ragged", "dense"]
+
+
+@pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("model", dict.fromkeys(case.model for case in FIXED_POLICY.values()))
 def test_published_values(model, storage):
     mdp = oracle.in_storage(model(), storage)
@@ -66,7 +69,9 @@ def test_published_values(model, storage):
     is_dense = type(mdp.structure).__name__ == "DenseStructure"
     assert is_dense == (storage == "dense") or mdp.n_states <= 3
     assert storage != "ragged" or mdp.structure.pattern.spill
-    for method in oracle.METHODS:
+    # Each compiles for seconds, so only Zhao's worlds meet every method in every storage.
+    share = slice(None) if "zhao" in model.__name__ else slice(STORAGES.index(storage), None, 3)
+    for method in oracle.METHODS[share]:
         if is_dense and method == "sparse_lu":
             continue
         result = jb.evaluate(

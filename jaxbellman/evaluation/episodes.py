@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -17,7 +18,15 @@ from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.evaluation.result import Status
 from jaxbellman.model.structure import PairMatrix
 from jaxbellman.numerics import float64
-from jaxbellman.numerics.arrays import AnyArray, align, any_at_all, constant, has_tracer, namespace
+from jaxbellman.numerics.arrays import (
+    AnyArray,
+    T,
+    align,
+    any_at_all,
+    constant,
+    has_tracer,
+    namespace,
+)
 
 NEAR_ONE = 0.99999  # up to here, 1 / (1 - gamma) leaves room for the default tolerance
 
@@ -29,27 +38,37 @@ def solve(context: Context, batch: Batch) -> Members:
     """`linear.solve` for any gammas from 0 to 1."""
     if not context.options.near_one:
         return linear.solve(context, batch)
-    if not has_tracer(batch.gammas):
-        return _solve_near_one(context, batch)
-    needed = any_at_all(batch.gammas > NEAR_ONE)
-    return jax.lax.cond(needed, _solve_near_one, linear.solve, context, batch)
-
-
-def _solve_near_one(context: Context, batch: Batch) -> Members:
     xp, is_one = context.namespace, batch.gammas == 1
-    cut = _cut(context, batch)
-    ended = _solve_cut(context, batch, cut)
-    if not has_tracer(is_one) and is_one.shape[1] == 1 and is_one.all():
-        return ended
-    discounted = batch._replace(
-        gammas=xp.where(is_one, np.nan, batch.gammas),
-        horizons=xp.where((cut.limits == OPEN).all(axis=1), cut.horizons, np.inf),
+    cut = _only_if(batch.gammas > NEAR_ONE, lambda: _cut(context, batch))
+    if not context.is_staged and is_one.shape[1] == 1 and is_one.all():
+        return _solve_cut(context, batch, cut)
+    always_ends = (cut.limits == OPEN).all(axis=1)
+    discounted = linear.solve(
+        context,
+        batch._replace(
+            gammas=xp.where(is_one, np.nan, batch.gammas),
+            horizons=xp.where(always_ends, cut.horizons, np.inf),
+        ),
     )
-    return jax.tree.map(
-        lambda one, other: namespace(one, other).where(align(is_one, one), one, other),
-        ended,
-        linear.solve(context, discounted),
-    )
+
+    def with_ones() -> Members:
+        return jax.tree.map(
+            lambda one, other: namespace(one, other).where(align(is_one, one), one, other),
+            _solve_cut(context, batch, cut),
+            discounted,
+        )
+
+    return _only_if(is_one, with_ones, discounted)
+
+
+def _only_if(flags: AnyArray, compute: Callable[[], T], otherwise: T | None = None) -> T:
+    """In compiled code, skip `compute` unless some flag is set; by default that gives zeros."""
+    if not has_tracer(flags):
+        return compute()
+    compute = jax.jit(compute)  # so that it is traced only once
+    if otherwise is None:
+        otherwise = jax.tree.map(jnp.zeros_like, jax.eval_shape(compute))
+    return jax.lax.cond(any_at_all(flags), compute, lambda: otherwise)
 
 
 def solve_at_one(context: Context, batch: Batch) -> Members:

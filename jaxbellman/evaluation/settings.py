@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
+
 from jaxbellman import inputs
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.evaluation import planning
@@ -67,9 +69,12 @@ class Settings(NamedTuple):
 
 def _may_be_near_one(mdp: MDP, gamma: AnyArray) -> bool:
     structure = mdp.structure
-    if has_tracer(gamma):
+    # Under grad alone its value is known, which spares compiling the code for episodes.
+    known = gamma.to_concrete_value() if has_tracer(gamma) else gamma
+    if known is None:
         return structure.can_list  # or else a traced 1 is an invalid gamma
-    highest = gamma.max(initial=0)
+    known = np.asarray(known)
+    highest = known[known <= 1].max(initial=0)
     if highest == 1 and not structure.can_list:
         raise InvalidInputError(
             "Without a discount the model's graph is analysed, which is limited to "

@@ -137,6 +137,7 @@ class FunctionStorage:
         """Join `compute(outcomes, cut)` over blocks of states; `cut` takes those from an array."""
         dynamics = self.dynamics
 
+        @jax.jit  # so that it is traced only once
         def for_block(start: Array) -> Any:
             def cut(array: Array) -> Array:
                 return jax.lax.dynamic_slice_in_dim(array, start, dynamics.block)
@@ -150,7 +151,7 @@ class FunctionStorage:
 
         zeros = jax.tree.map(
             lambda part: jnp.zeros((dynamics.n_states, *part.shape[1:]), part.dtype),
-            jax.eval_shape(for_block, 0),
+            jax.eval_shape(for_block, dynamics.starts[0]),
         )
         return jax.lax.scan(write, zeros, jnp.asarray(dynamics.starts))[0]
 

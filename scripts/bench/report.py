@@ -67,6 +67,12 @@ def table(results: dict[str, Any]) -> str:
                 f"One backup of {row['name']}: {rate / machine[kind]:.0%} of the machine's "
                 f"{kind.replace('_', ' ')}"
             )
+        whole_runs = [peer["seconds"] + peer["compiling"] for peer in row["peers"] if peer["right"]]
+        if whole_runs:
+            lines.append(
+                f"First call of {row['name']}: {row['first_call'] / min(whole_runs):.2f} times the "
+                f"quickest whole run of a peer, {min(whole_runs):.3g} s with its compilation"
+            )
     if results["geometric_mean"]:
         lines.append(f"Geometric mean: {results['geometric_mean']:.1f}x")
     return "\n".join(lines)

@@ -28,6 +28,7 @@ class PeerTime:
     seconds: float  # scaled to all policies and gammas
     pairs_timed: int
     error: float  # relative
+    compiling: float = 0.0  # what its first call took beyond a later one
 
     @property
     def is_right(self) -> bool:
@@ -130,9 +131,10 @@ def _time_peer(
         return PeerTime(peer.name, seconds * len(policies) * len(gammas) / n_pairs, n_pairs, error)
 
     least = min(len(policies), peer.batch(problem) if peer.batch else 1)
+    warm_up = 0.0
     if peer.batch:
         # The warm-up compiles for this shape. Low gammas keep an iterative peer's short.
-        solve(policies[:least], np.full_like(gammas, 0.5))
+        warm_up, _ = once(lambda: solve(policies[:least], np.full_like(gammas, 0.5)))
     else:
         run(1, slice(1))
         ends = run(1, slice(None, None, max(1, len(gammas) - 1)))
@@ -143,15 +145,12 @@ def _time_peer(
     if not sample.is_right or sample.seconds > _FAR_BEHIND * best or spent > budget:
         return sample
     count = min(len(policies), max(1, int(budget / spent / 3)) * least)
-    return min((run(count) for _ in range(3)), key=lambda timed: timed.seconds)
+    best_run = min((run(count) for _ in range(3)), key=lambda timed: timed.seconds)
+    return dataclasses.replace(best_run, compiling=max(0.0, warm_up - spent))
 
 
 def _to_host(values: Any) -> np.ndarray:
     """From JAX, CuPy or PyTorch."""
-    return np.asarray(
-        values.get()
-        if hasattr(values, "get")
-        else values.cpu()
-        if hasattr(values, "cpu")
-        else values
-    )
+    if hasattr(values, "get"):
+        return values.get()
+    return np.asarray(values.cpu() if hasattr(values, "cpu") else values)
