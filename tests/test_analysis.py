@@ -134,7 +134,7 @@ def test_gain_and_bias_of_mixing_chains(laziness):
     limits = np.linalg.solve(np.eye(S) - chains.mT + 1, np.ones((S, 1))).mT
     gains = limits @ rewards[..., None]
     biases = np.linalg.solve(np.eye(S) - chains + limits, rewards[..., None] - gains)[..., 0]
-    result = jb.average_reward(jb.MDP.from_dense(transitions, R), POLICIES)
+    result = jb.average_reward(jb.MDP.from_dense(transitions, R), POLICIES, rtol=10.0)
     assert np.all(np.abs(result.gain - gains[..., 0]).max(-1) <= result.error_bound)
     assert np.all(np.abs(result.bias - biases).max(-1) <= result.bias_error_bound)
     assert np.all(result.bias_error_bound < 1e-6 * np.abs(biases).max())

@@ -132,6 +132,21 @@ def test_a_broken_solver_is_never_falsely_right(monkeypatch, damage):
     assert not np.abs(result.values - 2).max() > result.error_bound
 
 
+def test_a_direct_solver_stops_at_the_step_limit(monkeypatch):
+    """This one gains a digit in each round."""
+    solve = Doubling.solve
+
+    def weak(self, *arguments):
+        values, steps, _ = solve(self, *arguments)
+        return Proposal(0.9 * values, steps)
+
+    monkeypatch.setattr(Doubling, "solve", weak)
+    mdp = jb.MDP.from_dense(np.eye(37)[:, None], np.ones(37))
+    result = jb.evaluate(mdp, np.zeros(37, int), 0.5, method="doubling", max_steps=2, throw=False)
+    assert result.status == jb.Status.STEP_LIMIT
+    assert result.values == pytest.approx(np.full(37, 1.98))
+
+
 def test_overflow_is_a_failure():
     mdp = jb.MDP.from_dense([[[1.0]]], [1e308])
     for method in ("auto", "sweeps"):

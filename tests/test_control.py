@@ -2,10 +2,13 @@ import jax
 import numpy as np
 import oracle
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 from published import OPTIMAL
 
 import jaxbellman as jb
+from jaxbellman.analysis.optimality import Review
+from jaxbellman.model.structure import PairMatrix
 
 
 @pytest.mark.parametrize("name", OPTIMAL)
@@ -139,3 +142,21 @@ def test_the_optimum_at_one_has_a_derivative_in_gamma(float64):
 def test_an_optimum_that_cannot_be_certified_is_an_error():
     with pytest.raises(jb.ConvergenceError, match=r"first at 0\.9999999999"):
         jb.optimize(jb.problems.forest(), [0.5, 1 - 1e-10])
+
+
+@pytest.mark.parametrize(
+    ("rewards", "values", "headroom"),
+    [
+        ([-1, -1, -1, 5], [4, 5], 0),
+        ([-1, -1, -1, 5], [3.5, 5], 0.5),  # as if the search had stopped too soon
+        ([-5, 1, -2, None], [-np.inf] * 2, 0),
+        ([-5, 1, -0.5, None], [-np.inf] * 2, np.inf),  # going back and forth would gain
+    ],
+)
+def test_the_review_of_undiscounted_values_trusts_no_search(rewards, values, headroom):
+    """State 0 stays or moves to state 1, which goes back or, if it may, ends the episode."""
+    rewards = np.array(rewards, float).reshape(2, 2)
+    steps = scipy.sparse.csr_array(np.array([[1.0, 0], [0, 1], [1, 0], [0, 0]]))
+    available, rewards = ~np.isnan(rewards), np.nan_to_num(rewards)
+    review = Review(PairMatrix(steps, np.arange(4) == 3), available, rewards, abs(rewards), 20)
+    assert review.headroom(np.array(values, float)) == pytest.approx(headroom, abs=1e-12)

@@ -99,17 +99,18 @@ def test_stacked_models(x64):
 def test_traced_failures_are_nan_and_spare_the_rest(x64):
     policies = POLICIES[0].copy()
     policies[1, 5] = [1.5, -0.5, 0]
-    evaluate = jax.jit(
-        lambda transitions, *args: jb.evaluate(jb.MDP.from_dense(transitions, ARRAYS[1]), *args)
-    )
-    result = evaluate(ARRAYS[0], policies, np.array([0.5, 1.5]))
+    evaluate = jax.jit(lambda arrays, *args: jb.evaluate(jb.MDP.from_dense(*arrays), *args))
+    result = evaluate(ARRAYS, policies, np.array([0.5, 1.5]))
     assert result.status.tolist() == [[0, 5], [4, 4], [0, 5]]
     assert np.array_equal(np.isnan(result.values).all(-1), ~result.converged)
     assert np.array_equal(np.isnan(result.expected_return), ~result.converged)
     assert np.allclose(result.values[::2, 0], EXPECTED[0, ::2, 0, 0], atol=1e-5)
-    assert np.all(
-        evaluate(1.1 * ARRAYS[0], policies, np.array([0.5, 1.5])).status == jb.Status.INVALID_MODEL
-    )
+    assert evaluate(ARRAYS, policies, np.array([0.5, -0.5])).status[0].tolist() == [0, 5]
+    transitions, rewards = ARRAYS
+    negative = transitions + np.r_[2, -2, np.zeros(S - 2)]
+    for wrong in (1.1 * transitions, rewards), (negative, rewards), (transitions, rewards * np.nan):
+        status = evaluate(wrong, policies, np.array([0.5, 1.5])).status
+        assert np.all(status == jb.Status.INVALID_MODEL)
 
 
 def test_concrete_mistakes_raise_even_under_jit():
