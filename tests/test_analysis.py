@@ -195,3 +195,10 @@ def test_td0_approaches_the_exact_values(x64):
         jax.random.key(1)
     )
     assert_allclose(estimate.values, oracle.values(P, R, POLICIES, GAMMAS[:2]), atol=0.08)
+
+
+def test_empty_batches_give_empty_results():
+    assert jb.average_reward(MDP, POLICIES[:0]).gain.shape == (0, S)
+    assert jb.optimize(MDP, [], horizon=3).policy.shape == (0, 3, S)
+    assert jb.monte_carlo(MDP, POLICIES[:0], GAMMAS, 0).standard_error.shape == (0, 3, S)
+    assert jb.td0(MDP, POLICIES, [], 0).expected_return.shape == (2, 0)

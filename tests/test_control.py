@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from published import OPTIMAL
 
 import jaxbellman as jb
-from jaxbellman.analysis.optimality import Review
+from jaxbellman.analysis import optimality
 from jaxbellman.model.structure import PairMatrix
 
 
@@ -139,6 +139,16 @@ def test_the_optimum_at_one_has_a_derivative_in_gamma(float64):
     assert_allclose(slopes, 3 * np.eye(3), atol=1e-8)
 
 
+def test_long_episodes_need_few_backups_to_be_certified(monkeypatch):
+    """A walk that drifts down by 0.2 or 0.4 a step, and is paid for each step."""
+    monkeypatch.setattr(optimality, "_MOST_BACKUPS", 1000)
+    states = np.arange(3000)
+    successors = np.clip(states[:, None, None] + [[-1, 1]] * 2, 0, 2999)
+    chances = np.broadcast_to([[0.6, 0.4], [0.7, 0.3]], successors.shape)
+    optimum = jb.optimize(jb.MDP.from_successors(successors, chances, states > 0, terminal=[0]), 1)
+    assert_allclose(optimum.values[:2000], 5 * states[:2000], rtol=1e-9)
+
+
 def test_an_optimum_that_cannot_be_certified_is_an_error():
     with pytest.raises(jb.ConvergenceError, match=r"first at 0\.9999999999"):
         jb.optimize(jb.problems.forest(), [0.5, 1 - 1e-10])
@@ -158,5 +168,6 @@ def test_the_review_of_undiscounted_values_trusts_no_search(rewards, values, hea
     rewards = np.array(rewards, float).reshape(2, 2)
     steps = scipy.sparse.csr_array(np.array([[1.0, 0], [0, 1], [1, 0], [0, 0]]))
     available, rewards = ~np.isnan(rewards), np.nan_to_num(rewards)
-    review = Review(PairMatrix(steps, np.arange(4) == 3), available, rewards, abs(rewards), 20)
+    matrix = PairMatrix(steps, np.arange(4) == 3)
+    review = optimality.Review(matrix, available, rewards, abs(rewards), 20)
     assert review.headroom(np.array(values, float)) == pytest.approx(headroom, abs=1e-12)

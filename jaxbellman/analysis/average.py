@@ -45,8 +45,11 @@ def average_reward(mdp: MDP, policy: Any, **options: Unpack[Keywords]) -> Averag
     policy, shape = inputs.policies(mdp, policy)
     inputs.check_policies(mdp, policy)
     how = settings.options(mdp, np.ones(()), policy)
+    if 0 in shape:
+        values, bounds = np.zeros((*shape, mdp.n_states)), np.zeros(shape)
+        return AverageReward(values, values, bounds, bounds, bounds > 0)
     arguments = (mdp, settings.tolerance(), how, policy)
-    if how.method in ("auto", "sweeps") and not (how.traced or mdp.structure.can_end or 0 in shape):
+    if how.method in ("auto", "sweeps") and not (how.traced or mdp.structure.can_end):
         result = call.compiled(_by_mixing, *arguments)
         if np.all(result.converged):
             return result

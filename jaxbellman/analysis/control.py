@@ -49,6 +49,11 @@ def optimize(
         "A policy for each time step",
         "Use fewer gammas.",
     )
+    if gamma.size == 0:
+        policy = np.zeros((0, *([] if horizon is None else [horizon]), n_states), np.int32)
+        none, counts = np.zeros(0), np.zeros(0, np.int32)
+        empty = Optimum(policy, np.zeros((0, n_states)), none, none, none > 0, counts, counts)
+        return with_batch_shape(empty, gamma.shape)
     result = call.compiled(_optimize, mdp, settings.tolerance(), how, gamma)
     if how.throw and not how.traced and not np.all(result.converged):
         missed = ~np.asarray(result.converged)

@@ -9,14 +9,17 @@ import dataclasses
 import functools
 
 import numpy as np
+import scipy.sparse
 from jaxtyping import Bool, Float, Int
 
 from jaxbellman.analysis import components
 from jaxbellman.evaluation.classes import without_rounding
 from jaxbellman.model.structure import PairMatrix
 from jaxbellman.numerics.arrays import UNIT_ROUNDOFF
+from jaxbellman.solvers import ordering
 
 _MOST_BACKUPS = 200_000
+_BACKUPS_PER_LEAP = 200
 
 Values = Float[np.ndarray, "S"]
 Pairs = Bool[np.ndarray, "S A"]
@@ -60,15 +63,27 @@ class Review:
 
         upper = level(values)
         too_far = max(np.abs(values).max(), self.magnitudes[allowed].max(initial=0)) / 2
-        for _ in range(_MOST_BACKUPS):
+        for count in range(1, _MOST_BACKUPS):
             slack = self._slack(np.abs(upper).max())
             q, gap = self._q(upper, leaving) + slack, float((upper - values).max())
             if gap > too_far:
                 break
             if (q <= upper[:, None]).all():
                 return gap
-            upper = np.maximum(upper, level((q + 2 * slack).max(axis=1)))
+            raised = q + 2 * slack
+            if count % _BACKUPS_PER_LEAP == 0:
+                upper = level(upper + self._rise(raised, upper, moving=least < 0))
+            upper = np.maximum(upper, level(raised.max(axis=1)))
         return np.inf
+
+    def _rise(self, q: np.ndarray, upper: Values, moving: Bool[np.ndarray, "S"]) -> Values:
+        """Where endless backups under the best actions would lead, if that is cheap to find."""
+        (states,), rise = np.nonzero(moving), np.zeros(len(upper))
+        chain = self.matrix.steps[states * q.shape[1] + q[states].argmax(axis=1)][:, states]
+        if chain.nnz and ordering.estimate_fill(chain).products < _MOST_BACKUPS * chain.nnz:
+            system = scipy.sparse.eye_array(len(states)) - (1 - 1e-12) * chain
+            rise[states] = ordering.factorise(system).solve((q.max(axis=1) - upper)[states])
+        return np.maximum(rise, 0)
 
     def _staying_loses(self, states: Bool[np.ndarray, "S"]) -> bool:
         """For any h, no way of staying gains more in a step than the largest r + P h - h."""

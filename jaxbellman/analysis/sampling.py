@@ -1,5 +1,6 @@
 """Sampled estimates to set beside the exact values: Monte Carlo and TD(0)."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -147,6 +148,9 @@ def _estimate(
         "Sampling from every state",
         "Use fewer episodes.",
     )
+    if 0 in (*shape, *gamma.shape) or mdp.terminal.all():  # nothing to sample
+        result, zeros = _RESULTS[estimator], np.zeros((*shape, *gamma.shape, mdp.n_states))
+        return result(*[zeros] * (len(dataclasses.fields(result)) - 1), zeros.sum(axis=-1))
     key = jax.random.key(key) if isinstance(key, int) else key
     return float64.call(
         _for_all,
