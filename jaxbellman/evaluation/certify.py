@@ -103,7 +103,7 @@ def _refine_in_parts(
             **{name: cut(0, getattr(system, name)) for name in by_policy},
         )
         before = Estimate(cut(1, whole.values), *cut(0, whole[1:]))
-        part = _refine(solver, tolerance, own, before, is_needed=True)
+        part = _refine(solver, tolerance, own, before, is_needed=False)
         after = Estimate(paste(1, whole.values, part.values), *paste(0, whole[1:], part[1:]))
         return after, waiting & (policies >= start + size)
 
