@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxbellman import inputs
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.model import arguments
-from jaxbellman.model.chains import ChainForm
+from jaxbellman.model.chains import ChainForm, MatrixForm
 from jaxbellman.model.mdp import MDP, tables_of
 from jaxbellman.model.policy import Policy, is_valid, read_policy
 from jaxbellman.model.tables import Tables
@@ -37,7 +37,19 @@ def induced_chain(
     inputs.check_policies(mdp, policy)
     if 0 in shape:
         return np.zeros((*shape, mdp.n_states, mdp.n_states)), np.zeros((*shape, mdp.n_states))
-    return float64.call(_induced_chain, mdp.operand, _explicit_form(mdp), policy)
+    form, whole = _explicit_form(mdp), (*shape, mdp.n_states, mdp.n_states)
+    if isinstance(form, MatrixForm) or float64.is_traced(mdp, policy):
+        matrices, rewards = float64.call(
+            _induced_chain, mdp.operand, form, policy, as_entries=False
+        )
+        return matrices.reshape(whole), rewards
+    entries, rewards = float64.call(_induced_chain, mdp.operand, form, policy, as_entries=True)
+    rows, columns, weights = map(np.asarray, entries)
+    # NumPy's zeros cost nothing until they are written to, and nearly all stay as they are.
+    matrices = np.zeros((len(weights), *whole[-2:]))
+    np.add.at(matrices, (np.arange(len(weights))[:, None], rows, columns), weights)
+    matrices = matrices.reshape(whole)
+    return jax.device_put(matrices) if float64.enabled() else matrices, rewards
 
 
 def _explicit_form(mdp: MDP) -> ChainForm:
@@ -48,14 +60,16 @@ def _explicit_form(mdp: MDP) -> ChainForm:
     return form
 
 
-def _induced_chain(operand: Any, form: ChainForm, raw: Array) -> tuple[Array, Array]:
+def _induced_chain(
+    operand: Any, form: ChainForm, raw: Array, *, as_entries: bool
+) -> tuple[Any, Array]:
     model, shape = tables_of(operand), inputs.batch_shape(raw)
     lanes = jnp.moveaxis(inputs.flat_batch(raw), 0, -1)
     policy, defect = read_policy(model, lanes)
     poison = jnp.where(model.valid & is_valid(defect, raw), 1, jnp.nan)
-    matrices = form.build(model, policy).matrices() * poison[:, None, None]
-    rewards = (policy.average(model.rewards) * poison).T
-    return matrices.reshape(*shape, *matrices.shape[1:]), rewards.reshape(*shape, model.n_states)
+    chain, rewards = form.build(model, policy), (policy.average(model.rewards) * poison).T
+    matrices = chain.entries() if as_entries else chain.matrices() * poison[:, None, None]
+    return matrices, rewards.reshape(*shape, model.n_states)
 
 
 def iterate(

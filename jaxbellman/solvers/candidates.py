@@ -174,7 +174,7 @@ def doubling(job: Job) -> Candidate | None:
     else:
         size = job.n_states**2
         floats = 3 * size
-        step = size * ((job.n_states + 2 * job.n_gammas) * speed.multiply + 4 * speed.stream)
+        step = size * ((job.n_states + job.n_gammas / 2) * speed.multiply + 4 * speed.stream)
         step += 6 * job.n_values * speed.stream + 100 * speed.stream * 20
     step += 5 * speed.launch / job.tile(floats)
     return Candidate(lambda: Doubling(form, job.can_end), _DOUBLINGS * step, floats)

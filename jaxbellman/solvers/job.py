@@ -78,6 +78,7 @@ class Job:
             work.gathered * (speed.gather * lanes + speed.index / tile)
             + work.scattered * (speed.gather * lanes + speed.index)
             + work.multiplied * (speed.multiply * lanes + 2 * speed.stream / tile)
+            + (4 * self.structure.available.size * lanes * speed.stream if work.multiplied else 0)
             + work.stored * speed.stream
             + speed.launch / tile
         )
