@@ -54,6 +54,7 @@ def test_ties_up_to_rounding_end():
         ("Taxi-v4", 6.327464314919365, 7.93, 200, 7.93),
     ],
 )
+@pytest.mark.once
 def test_gymnasium(name, discounted, undiscounted, limit, limited):
     mdp = jb.from_gymnasium(name)
     optimum = jb.optimize(mdp, [0.99, 1])

@@ -17,6 +17,7 @@ def python_blocks(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name
 )
+@pytest.mark.once
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -34,6 +35,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     "script", sorted((ROOT / "scripts/examples").glob("*.py")), ids=lambda path: path.name
 )
+@pytest.mark.once
 def test_an_example_prints_what_the_docs_show(script, capsys):
     runpy.run_path(str(script), run_name="__main__")
     printed = capsys.readouterr().out

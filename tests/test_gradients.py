@@ -44,6 +44,7 @@ def test_the_policy_gradient_theorem(method):
 
 
 @pytest.mark.parametrize("method", ["auto", "sweeps"])
+@pytest.mark.once
 def test_every_argument_against_a_dense_solve(method, float64):
     def ours(transitions, rewards, policy, gammas):
         return jb.evaluate(
@@ -158,6 +159,7 @@ def test_what_follows_from_v_is_differentiable_too(float64):
 
 
 @pytest.mark.parametrize("alike", [True, False])
+@pytest.mark.once
 def test_many_policies_and_gammas_by_sweeps(alike, float64):
     """Cotangents that are multiples of one another share their sweeps; the rest must not."""
     weights = np.random.default_rng(0).normal(size=(9, 1 if alike else 3, S)) * [[0], [-2], [1e-3]]
