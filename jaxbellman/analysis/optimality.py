@@ -10,9 +10,10 @@ import functools
 
 import numpy as np
 import scipy.sparse
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jaxbellman.analysis import components
+from jaxbellman.analysis.components import Pairs, States
 from jaxbellman.evaluation.classes import without_rounding
 from jaxbellman.model.structure import PairMatrix
 from jaxbellman.numerics.arrays import UNIT_ROUNDOFF
@@ -22,7 +23,6 @@ _MOST_BACKUPS = 200_000
 _BACKUPS_PER_LEAP = 200
 
 Values = Float[np.ndarray, "S"]
-Pairs = Bool[np.ndarray, "S A"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Review:
             upper = np.maximum(upper, level(raised.max(axis=1)))
         return np.inf
 
-    def _rise(self, q: np.ndarray, upper: Values, moving: Bool[np.ndarray, "S"]) -> Values:
+    def _rise(self, q: np.ndarray, upper: Values, moving: States) -> Values:
         """Where endless backups under the best actions would lead, if that is cheap to find."""
         (states,), rise = np.nonzero(moving), np.zeros(len(upper))
         chain = self.matrix.steps[states * q.shape[1] + q[states].argmax(axis=1)][:, states]
@@ -85,7 +85,7 @@ class Review:
             rise[states] = ordering.factorise(system).solve((q.max(axis=1) - upper)[states])
         return np.maximum(rise, 0)
 
-    def _staying_loses(self, states: Bool[np.ndarray, "S"]) -> bool:
+    def _staying_loses(self, states: States) -> bool:
         """For any h, no way of staying gains more in a step than the largest r + P h - h."""
         groups, staying = components.end_components(self.matrix, self.available & states[:, None])
         if (self._signs[staying] <= 0).all():  # none is free, or its values would be 0
@@ -118,7 +118,7 @@ class Review:
         rounding = self.roundings + np.diff(self.matrix.steps.indptr).max()
         return rounding * UNIT_ROUNDOFF * (self.magnitudes + 2 * size)
 
-    def _may_reach(self, states: Bool[np.ndarray, "S"]) -> Pairs:
+    def _may_reach(self, states: States) -> Pairs:
         return (self.matrix.steps @ states > 0).reshape(self.available.shape)
 
 

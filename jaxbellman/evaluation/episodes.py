@@ -130,7 +130,7 @@ def _at_one(context: Context, batch: Batch, array: AnyArray) -> AnyArray:
 
 
 def bound_lengths(
-    context: Context, policies: AnyArray, acts: AnyArray, residual: float = _LENGTH_RESIDUAL
+    context: Context, policies: AnyArray, acts: AnyArray
 ) -> tuple[Float[AnyArray, "B"], Members]:
     """A bound on the expected length of an episode that ends for sure, and the lengths found.
 
@@ -142,7 +142,7 @@ def bound_lengths(
     batch = Batch(
         policies, ones[:, None], xp.ones_like(acts, float)[:, None], acts=acts, horizons=ones
     )
-    problem = context.with_options(transposed=False).with_tolerance(0.0, residual), batch
+    problem = context.with_options(transposed=False).with_tolerance(0.0, _LENGTH_RESIDUAL), batch
     lengths = linear.solve(*constant(problem))
     error = xp.minimum(lengths.error[:, 0], 0.25)
     return xp.where(

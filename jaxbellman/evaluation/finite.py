@@ -41,7 +41,7 @@ def _solve(context: Context, batch: Batch) -> Members:
         first = system.source * min(horizon, 1)
         state = (first + zeros, first, zeros + 1, zeros + constant(largest_magnitude(first)))
         n_blocks, rest = divmod(max(horizon - 1, 0), _BLOCK)
-        state = repeat(lambda state: add_block(state, _BLOCK), state, n_blocks)
+        state = _repeat(lambda state: add_block(state, _BLOCK), state, n_blocks)
         values, _, _, mass = add_block(state, rest) if rest else state
         error, _, scale = bound.from_series(
             Series(constant(values), zeros + horizon, zeros, mass, zeros),
@@ -58,7 +58,7 @@ def _solve(context: Context, batch: Batch) -> Members:
     return failure.judge(context, members)
 
 
-def repeat(step: Callable[[T], T], state: T, count: int) -> T:
+def _repeat(step: Callable[[T], T], state: T, count: int) -> T:
     """Apply `step` so often. Reverse mode keeps only about 2 sqrt(count) of the states."""
 
     def run(function: Callable[[T], T], state: T, length: int) -> T:

@@ -25,7 +25,7 @@ from jaxbellman.numerics.arrays import (
 )
 
 _WIDEST_ROW = 32
-_FEW_ROWS = 64
+_FEW_ROWS, _FEW_SLOTS = 64, 8
 _PIECE_WIDTHS = (16, 8, 4)
 
 
@@ -68,7 +68,8 @@ class SparseRows(_Padded):
     spill: Spill | None = None
 
     def __matmul__(self, operand: AnyArray) -> AnyArray:
-        if len(self.columns) < _FEW_ROWS < self.width**2:  # not worth compiling slot by slot
+        # A few wide rows are not worth compiling slot by slot.
+        if len(self.columns) < _FEW_ROWS and self.width > _FEW_SLOTS:
             gathered = take(operand, self.columns)
             product = (align(self.weights, gathered) * gathered).sum(axis=1)
         else:  # XLA makes this one pass with no temporary; a gather and a sum is 5x slower

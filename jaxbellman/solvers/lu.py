@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxbellman.model.chains import ChainForm, ExplicitChain, Values
 from jaxbellman.numerics import float64
@@ -61,9 +61,9 @@ def _solve_on_host(matrices: np.ndarray, gammas: np.ndarray, source: np.ndarray)
     return values
 
 
-def _exact_at_ends(matrices: Array, source: Values, solved: Values) -> Values:
-    """A row swap can leave rounding where the answer is exact, as at a terminal state."""
-    return jnp.where((matrices.sum(axis=-1) == 0).T[..., None], source, solved)
+def _ends(matrices: Array) -> Bool[Array, "S B 1"]:
+    """Where the answer is the source, as at a terminal state. A row swap can leave rounding."""
+    return (matrices.sum(axis=-1) == 0).T[..., None]
 
 
 @pytree
@@ -77,16 +77,16 @@ class DenseLU(Factoriser):
             return super().solve(chain, gammas, source)
         matrices = chain.matrices()
         solved = float64.on_host(_solve_on_host, source.shape, matrices, gammas, source)
-        return _exact_at_ends(matrices, source, solved)
+        return jnp.where(_ends(matrices), source, solved)
 
     def with_inverse(
         self, chain: ExplicitChain, gammas: Array, use: Callable[[Inverse], Result]
     ) -> Result:
         matrices = chain.matrices()
-        factors = _over_members(_factorise, matrices[:, None], gammas)
+        factors, ends = _over_members(_factorise, matrices[:, None], gammas), _ends(matrices)
 
         def inverse(source: Values) -> Values:
             solved = _over_members(_substitute, *factors, jnp.moveaxis(source, 0, -1))
-            return _exact_at_ends(matrices, source, jnp.moveaxis(solved, -1, 0))
+            return jnp.where(ends, source, jnp.moveaxis(solved, -1, 0))
 
         return use(inverse)
