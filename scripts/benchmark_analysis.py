@@ -101,8 +101,7 @@ def gradient_cost() -> None:
 
 def _gradient_ratio(mdp: jb.MDP, policies: np.ndarray, gammas: Any) -> float:
     value = jax.jit(lambda policies, mdp: jb.evaluate(mdp, policies, gammas).values)
-    both = timing.warm(_gradient_of(mdp, policies, gammas), 2.0)
-    return both / timing.warm(lambda: value(policies, mdp), 2.0)
+    return timing.ratio(_gradient_of(mdp, policies, gammas), lambda: value(policies, mdp), 2.0)
 
 
 def occupancy() -> None:

@@ -190,3 +190,18 @@ def test_the_gradient_of_a_long_horizon_does_not_store_every_step(float64):
     assert compiled.memory_analysis().temp_size_in_bytes < 8000 * 2 * S * 8 / 10
     expected = jax.grad(lambda p: dense_values(P, R, p, GAMMAS[:1]).sum())(POLICIES)
     assert_trees_close(compiled(POLICIES), expected, 1e-12)
+
+
+@pytest.mark.once
+def test_returns_of_a_batch_that_fills_no_tile(float64):
+    """At this size the last part of the last tile is padded."""
+    mdp, gammas = jb.problems.garnet(1500, 2, 3), np.array([0.5, 0.75, 0.9])
+    policies, weights = oracle.random_policies((11,), 1500, 2), np.arange(33.0).reshape(11, 3) - 5
+
+    def objective(policies):
+        return (weights * jb.evaluate(mdp, policies, gammas, method="sweeps").expected_return).sum()
+
+    q = jb.q_values(mdp, gammas, jb.evaluate(mdp, policies, gammas, method="sweeps").values)
+    visits = jb.occupancy(mdp, policies, gammas, method="sweeps").values
+    expected = np.einsum("bg,bgs,bgsa->bsa", weights, visits, q)
+    assert_trees_close(jax.jit(jax.grad(objective))(policies), expected, 1e-7)

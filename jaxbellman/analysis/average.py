@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 from jaxbellman import inputs
 from jaxbellman.analysis import mixing
 from jaxbellman.errors import ConvergenceError
-from jaxbellman.evaluation import call, certify, episodes, linear, tiles
+from jaxbellman.evaluation import backups, call, certify, episodes, linear, tiles
 from jaxbellman.evaluation.classes import Classes
 from jaxbellman.evaluation.request import Batch, Context
 from jaxbellman.evaluation.result import Status
@@ -99,7 +99,7 @@ def _by_round_trips(context: Context, policy: Array) -> AverageReward:
         """rewards + P later, with its rounding."""
         batch = Batch(policies, ones, rewards[:, None], horizons=horizons)
         rounding = roundings * UNIT_ROUNDOFF * (_size(later) + _size(rewards))
-        return _Bounded(linear.backup_batch(context, batch, later[:, None])[:, 0], rounding)
+        return _Bounded(backups.of_batch(context, batch, later[:, None])[:, 0], rounding)
 
     def round_trip(rewards: Array) -> _Bounded:
         """From each reference state back to it."""

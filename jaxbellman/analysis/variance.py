@@ -73,7 +73,7 @@ def _squared_surprises(context: Context, batch: Batch, rewards: Array) -> tuple[
         system, _ = tiles.read_system(
             model, tile._replace(horizons=jnp.ones(tile.gammas.shape[1])), transposed=False
         )
-        gammas, values = system.gammas, tiles.as_values(tile.starts)  # pyright: ignore[reportArgumentType]
+        gammas, values = system.gammas, tile.starts
         # Measured from the middle of their range, large values lose less to cancellation.
         centre = 0 if model.can_end else constant(values.max(axis=0) + values.min(axis=0)) / 2
         values -= centre

@@ -104,8 +104,10 @@ def _solve_cut(context: Context, batch: Batch, cut: _Cut) -> Members:
     )
     ended = linear.solve(context, one)
     if context.is_staged:
-        values = xp.broadcast_to(ended.values, (*batch.gammas.shape, acts.shape[1]))
-        ended = linear.attach_derivative(context, whole, ended._replace(values=values))
+        each = jax.tree.map(
+            lambda part: xp.broadcast_to(part, batch.gammas.shape + part.shape[2:]), ended
+        )
+        ended = linear.attach_derivative(context, whole, each)
 
     unbounded = xp.isinf(horizons)[:, None] & (ended.status < Status.INVALID_MODEL)
     values = namespace(ended.values).where(acts[:, None], ended.values, limits[:, None])

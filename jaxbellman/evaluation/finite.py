@@ -11,7 +11,7 @@ from jaxbellman.evaluation import bound, certify, failure, planning, tiles
 from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.model.chains import Values
 from jaxbellman.numerics import float64
-from jaxbellman.numerics.arrays import T, constant, largest_magnitude
+from jaxbellman.numerics.arrays import T, constant, largest_magnitude, recomputed
 from jaxbellman.solvers.sweeps import Series, add_terms, next_terms, powers_of
 
 _BLOCK = 8  # terms that are added to the values in one pass
@@ -62,7 +62,7 @@ def _repeat(step: Callable[[T], T], state: T, count: int) -> T:
     """Apply `step` so often. Reverse mode keeps only about 2 sqrt(count) of the states."""
 
     def run(function: Callable[[T], T], state: T, length: int) -> T:
-        kept = jax.checkpoint(function, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+        kept = recomputed(function)
         return jax.lax.scan(lambda state, _: (kept(state), None), state, length=length)[0]
 
     if count < 16:

@@ -2,6 +2,7 @@
 
 From x = b + gamma P x, a change in anything gives dx = (db + d(gamma P) x) + gamma P dx: the same
 system with another source. Reverse mode solves its transpose. No solver is ever differentiated.
+The return changes by that source weighted by the occupancy, which is the policy-gradient theorem.
 """
 
 from typing import Any
@@ -10,16 +11,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxbellman.evaluation import planning, tiles
+from jaxbellman.evaluation import backups
 from jaxbellman.evaluation.eager import solve_eagerly
 from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.evaluation.result import Status
 from jaxbellman.evaluation.traced import solve_traced
-from jaxbellman.model.chains import Values
-from jaxbellman.numerics.arrays import constant
-from jaxbellman.operators import backup
+from jaxbellman.numerics.arrays import constant, recomputed
 
 _TANGENT_RTOL = 1e-8  # where the caller has given none
+
+Solution = tuple[Float[Array, "B G S"], Float[Array, "B G"]]  # values and returns
 
 
 def solve(context: Context, batch: Batch) -> Members:
@@ -30,84 +31,72 @@ def solve(context: Context, batch: Batch) -> Members:
 
 def attach_derivative(context: Context, batch: Batch, members: Members) -> Members:
     """The same members, known to JAX as the solution of this batch."""
-    values = _solution(context, batch, constant(members.values))
-    return constant(members)._replace(values=values, returns=values @ context.model.initial)
+    members = constant(members)
+    values, returns = _solution(context, batch, (members.values, members.returns))
+    return members._replace(values=values, returns=returns)
 
 
 @jax.custom_jvp
-def _solution(context: Context, batch: Batch, values: Array) -> Array:
-    return values
+def _solution(context: Context, batch: Batch, found: Solution) -> Solution:
+    return found
 
 
 @_solution.defjvp
-def _differentiate(primals: tuple[Context, Batch, Array], tangents: Any) -> tuple[Array, Array]:
-    context, batch, _ = primals
-    solution = _solution(*primals)
-    _, forcing = jax.jvp(
-        lambda context, batch: backup_batch(context, batch, solution), primals[:2], tangents[:2]
-    )
+def _differentiate(primals: tuple[Context, Batch, Solution], tangents: Any) -> tuple[Solution, ...]:
+    values, returns = _solution(*primals)
+    problem = (primals[:2], tangents[:2], values)
+    return (values, returns), (_change_in_values(*problem), _change_in_returns(*problem))
+
+
+def _change_in_values(problem: tuple[Context, Batch], change: Any, values: Array) -> Array:
+    context, batch = problem
 
     def operator(values: Array) -> Array:
-        return values - backup_batch(
-            context, batch._replace(sources=jnp.zeros_like(values[:, :1])), values
-        )
+        unpaid = batch._replace(sources=jnp.zeros_like(values[:, :1]))
+        return values - backups.of_batch(context, unpaid, values)
 
-    def solve_for(sources: Array, transposed: bool) -> Array:
-        rtol = context.tolerance[0]
-        relative = context.with_tolerance(jnp.where(rtol > 0, rtol, _TANGENT_RTOL))
-        problem = (
-            relative.with_options(transposed=transposed),
-            batch._replace(sources=sources, starts=None),
-        )
-        solved = solve_traced(*constant(problem))
+    def solve_for(sources: Array, turned: bool) -> Array:
+        solved = solve_traced(*constant(_with_sources(context, batch, sources, turned)))
         # A member that is left out gives 0, unless the caller has marked it with NaN.
-        failed = (solved.status == Status.STEP_LIMIT) | (solved.status == Status.PRECISION_LIMIT)
         skipped = (solved.status >= Status.INVALID_MODEL)[..., None]
-        return (
-            jnp.where(skipped, 0 * sources, solved.values)
-            * jnp.where(failed & context.options.throw, jnp.nan, 1)[..., None]
-        )
+        return jnp.where(skipped, 0 * sources, solved.values) * _marks(context, solved)[..., None]
 
-    transposed = context.options.transposed
-    change = jax.lax.custom_linear_solve(
+    _, forcing = jax.jvp(lambda *problem: backups.of_batch(*problem, values), problem, change)
+    return jax.lax.custom_linear_solve(
         operator,
         forcing,
-        solve=lambda _, sources: solve_for(sources, transposed),
-        transpose_solve=lambda _, sources: solve_for(sources, not transposed),
+        solve=lambda _, sources: solve_for(sources, turned=False),
+        transpose_solve=lambda _, sources: solve_for(sources, turned=True),
     )
-    return solution, change
 
 
-def backup_batch(
-    context: Context, batch: Batch, values: Float[Array, "B G S"]
-) -> Float[Array, "B G S"]:
-    """source + gamma P_pi values, tile by tile."""
-    model, transposed = context.model, context.options.transposed
-    size, by_gamma = planning.for_backups(context, batch)
+@recomputed
+def _change_in_returns(problem: tuple[Context, Batch], change: Any, values: Array) -> Array:
+    """Its own rule, since all gammas can then share one source in the transposed solve."""
+    context, batch = problem
+    initial = jnp.broadcast_to(context.model.initial, (len(values), 1, context.model.n_states))
+    visits = solve(*_with_sources(context, batch, initial, turned=True))
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def for_tile(tile: Batch, values: Float[Array, "G S B"]) -> Float[Array, "G S B"]:
-        system, _ = tiles.read_system(model, tile, transposed)
-        probabilities = system.policy.probabilities[..., None]
+    def lagrangian(context: Context, batch: Batch) -> Array:
+        gained = backups.weighted(context, batch, values, visits.values)
+        return values @ context.model.initial + gained
 
-        def expect(values: Values) -> Values:
-            if transposed:
-                return context.structure.flow_form().build(model, system.policy).expect(values)
-            # Fused with the average, as the solvers have it, this would be slow in reverse mode.
-            by_action = jax.lax.optimization_barrier(model.storage.expect(values))
-            return (probabilities * by_action).sum(axis=1)
+    return jax.jvp(lagrangian, problem, change)[1] * _marks(context, visits)
 
-        if not by_gamma:
-            expected = expect(tiles.as_values(values))
-            return backup(system.source, system.gammas, expected).transpose(2, 0, 1)
 
-        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-        def discount(member: tuple[Array, Array]) -> Array:
-            gammas, values = member
-            return gammas * expect(values[..., None])[..., 0]
+def _with_sources(
+    context: Context, batch: Batch, sources: Array, turned: bool
+) -> tuple[Context, Batch]:
+    """The same systems or their transposes, from zero and to a relative tolerance."""
+    rtol = context.tolerance[0]
+    relative = context.with_tolerance(jnp.where(rtol > 0, rtol, _TANGENT_RTOL))
+    return (
+        relative.with_options(transposed=context.options.transposed != turned),
+        batch._replace(sources=sources, starts=None),
+    )
 
-        return system.source.transpose(2, 0, 1) + jax.lax.map(discount, (system.gammas.T, values))
 
-    tiled = tiles.to_tiles((batch._replace(starts=None), values), size)
-    backed_up = tiles.map_tiles(lambda tile: for_tile(*tile), tiled)
-    return jnp.moveaxis(backed_up, -1, 1).reshape(-1, *values.shape[1:])[: len(values)]
+def _marks(context: Context, solved: Members) -> Float[Array, "B G"]:
+    """1, but 0 for a member that is left out and NaN for one that failed."""
+    failed = (solved.status != Status.CONVERGED) & context.options.throw
+    return jnp.where(solved.status >= Status.INVALID_MODEL, 0, jnp.where(failed, jnp.nan, 1))

@@ -71,19 +71,6 @@ def tile_for_products(context: Context, batch: Batch) -> int:
     return job.tile(job.n_values * context.structure.n_actions, -(-least // job.n_gammas))
 
 
-def for_backups(context: Context, batch: Batch) -> tuple[int, bool]:
-    """The tile for one product, and whether its gammas go one by one.
-
-    That spares reverse mode a sum along the lanes, if the policies alone can fill those.
-    """
-    job = _job(context, batch.shape(context.options))
-    tile = job.tile(0, job.hardware.lanes)
-    sparse = not context.structure.mixed_form().work.multiplied
-    if sparse and job.hardware.is_host and tile >= job.hardware.lanes and job.n_gammas > 1:
-        return tile, True
-    return tile_for_products(context, batch), False
-
-
 def for_series(context: Context, batch: Batch) -> tuple[ChainForm, int]:
     """The form and the tile for many products in a row."""
     job = _job(context, batch.shape(context.options))

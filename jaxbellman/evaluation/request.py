@@ -60,8 +60,8 @@ class Context:
 class Batch(NamedTuple):
     policies: AnyArray  # [B, S, A] or [B, S]
     gammas: Float[AnyArray, "B G"]  # NaN for a member that is to be left out
-    sources: Float[AnyArray, "B #G S"] | None = None  # r_pi by default
-    starts: Float[AnyArray, "B G S"] | None = None
+    sources: AnyArray = None  # [B, #G, S]; r_pi by default
+    starts: AnyArray = None  # [B, G, S]
     acts: Bool[AnyArray, "B S"] | None = None  # elsewhere the episode ends
     horizons: Float[AnyArray, "B"] | None = None  # bounds on the expected length of an episode
 

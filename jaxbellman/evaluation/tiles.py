@@ -17,7 +17,7 @@ from jaxbellman.model.chains import Values
 from jaxbellman.model.policy import is_valid, read_policy
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics import float64
-from jaxbellman.numerics.arrays import AnyArray, largest_magnitude, namespace, total_magnitude
+from jaxbellman.numerics.arrays import AnyArray, T, largest_magnitude, namespace, total_magnitude
 from jaxbellman.solvers.choice import Plan
 
 Summary = Float[Array, "B G 6"]  # the fields of `Members` after the values
@@ -40,8 +40,7 @@ def solve_tiles(
 def _solve_tile(model: Tables, plan: Plan, tolerance: Array, tile: Batch) -> tuple[Values, Summary]:
     limits = Tolerance(tolerance[0], tolerance[1], tolerance[2].astype(jnp.int32))
     system, fault = read_system(model, tile, plan.transposed)
-    start = None if tile.starts is None else as_values(tile.starts)
-    (values, bound, steps), status = certify.solve(system, plan, limits, start)
+    (values, bound, steps), status = certify.solve(system, plan, limits, tile.starts)
     chex.assert_shape(values, (model.n_states, *fault.shape))
     returns, status = jnp.tensordot(model.initial, values, 1), jnp.where(fault, fault, status)
     return values, jnp.stack([returns, bound.error, bound.scale, system.horizon, status, steps], -1)
@@ -69,8 +68,7 @@ def read_system(model: Tables, tile: Batch, transposed: bool) -> tuple[System, A
         source = policy.average(model.rewards)[..., None]
         source_size = policy.average(model.magnitudes).max(axis=0)[:, None]
     else:
-        source = as_values(tile.sources)
-        source_size = norm(source)
+        source, source_size = tile.sources, norm(tile.sources)
     wanted = (fault == 0) & jnp.isfinite(horizon)
     size = jnp.broadcast_to(source_size, gammas.shape)
     return System(model, policy, gammas, source, size, horizon, wanted, norm), fault
@@ -89,21 +87,31 @@ def _average(model: Tables, policies: Array, per_pair: Array) -> Array:
     return jax.vmap(lambda raw: read_policy(model, raw)[0].average(per_pair))(policies)
 
 
-def as_values(tiled: Float[Array, "G S B"]) -> Values:
-    return tiled.astype(jnp.float64).transpose(1, 2, 0)
+def to_tiles(batch: Batch, tile: int) -> Batch:
+    """Each array from [N, ...] to [tiles, ..., tile], but sources and starts as `values_to_tiles`."""
+    by_policy = in_groups(batch._replace(sources=None, starts=None), tile)
+    sources, starts = values_to_tiles((batch.sources, batch.starts), tile)
+    lanes = jax.tree.map(lambda array: namespace(array).moveaxis(array, 1, -1), by_policy)
+    return lanes._replace(sources=sources, starts=starts)
 
 
-def to_tiles(batch: Any, tile: int) -> Any:
-    """Each array from [N, ...] to [tiles, ..., tile]. The last member fills up the last tile."""
+def values_to_tiles(arrays: T, tile: int) -> T:
+    """Each from [N, G, S] to [tiles, S, tile, G], as the solvers have them."""
+    return jax.tree.map(
+        lambda array: array.astype(float, copy=False).transpose(0, 3, 1, 2), in_groups(arrays, tile)
+    )
+
+
+def in_groups(arrays: T, size: int) -> T:
+    """Each from [N, ...] to [groups, size, ...]. The last member fills up the last group."""
 
     def split(array: AnyArray) -> AnyArray:
-        size = min(tile, len(array))
         if len(array) % size:
             padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
             array = namespace(array).pad(array, padding, mode="edge")
-        return array.reshape(-1, size, *array.shape[1:]).transpose(0, *range(2, array.ndim + 1), 1)
+        return array.reshape(-1, size, *array.shape[1:])
 
-    return jax.tree.map(split, batch)
+    return jax.tree.map(split, arrays)
 
 
 def over_tiles(
@@ -111,9 +119,9 @@ def over_tiles(
 ) -> tuple[Float[Array, "B G S"], Float[Array, "B ..."]]:
     """For a function that gives a tile's values, and figures for each of its policies."""
     values, figures = map_tiles(function, to_tiles(batch, tile))
-    return tuple(  # pyright: ignore[reportReturnType]
-        part.reshape(-1, *part.shape[2:])[: len(batch.gammas)]
-        for part in (values.transpose(0, 2, 3, 1), figures)
+    return jax.tree.map(
+        lambda part: part.reshape(-1, *part.shape[2:])[: len(batch.gammas)],
+        (values.transpose(0, 2, 3, 1), figures),
     )
 
 

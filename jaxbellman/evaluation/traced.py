@@ -69,7 +69,7 @@ def _as_more_gammas(size: int, context: Context, batch: Batch) -> Members:
 
 def _can_reuse_factors(context: Context, batch: Batch) -> bool:
     """Sweeps share work across gammas instead, which many sources for each would spoil."""
-    single = batch._replace(sources=batch.sources[0])  # pyright: ignore[reportOptionalSubscript]
+    single = batch._replace(sources=batch.sources[0])
     return batch.starts is None and (
         batch.gammas.shape[1] == 1 or not planning.expects_sweeps(context, single)
     )

@@ -17,7 +17,7 @@ from jaxbellman.model.graph import Graph
 from jaxbellman.model.policy import Deterministic, Policy
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics.arrays import pytree, static, take, total, total_roundings
-from jaxbellman.numerics.blocked import blocked_product, blocked_roundings
+from jaxbellman.numerics.blocked import blocked_product, blocked_roundings, rows_times
 from jaxbellman.numerics.sparse_rows import SparseRows
 
 Values = Float[Array, "S B G"]
@@ -68,8 +68,11 @@ class MixedChain(Chain):
 class MatrixChain(ExplicitChain):
     stack: Float[Array, "B S S"]
     entry_roundings: int = static()
+    is_transposed: bool = static(default=False)
 
     def expect(self, values: Values, careful: bool = False) -> Values:
+        if self.is_transposed:
+            return rows_times(values.transpose(1, 2, 0), self.stack, careful).transpose(2, 0, 1)
         multiply = blocked_product if careful else jnp.matmul
         return multiply(self.stack, values.swapaxes(0, 1)).swapaxes(0, 1)
 
@@ -78,10 +81,10 @@ class MatrixChain(ExplicitChain):
         return self.entry_roundings + (blocked_roundings(n_states) if careful else n_states)
 
     def entries(self) -> tuple[Array, ...]:
-        return (self.stack,)
+        return (self.matrices(),)
 
     def matrices(self) -> Float[Array, "B S S"]:
-        return self.stack
+        return self.stack.mT if self.is_transposed else self.stack
 
     def square(self) -> MatrixChain:
         return dataclasses.replace(self, stack=self.stack @ self.stack)
@@ -199,12 +202,9 @@ class MatrixForm(ChainForm):
     def build(self, model: Tables, policy: Policy) -> MatrixChain:
         (transitions,) = model.storage.listing()
         if isinstance(policy, Deterministic):
-            return self._chain(policy.average(transitions).swapaxes(0, 1), 0)
-        mixture = jnp.moveaxis(policy.probabilities, -1, 0)[..., None] * transitions
-        return self._chain(total(mixture, axis=2), total_roundings(model.n_actions))
-
-    def _chain(self, stack: Array, roundings: int) -> MatrixChain:
-        return MatrixChain(stack.mT if self.is_transposed else stack, roundings)
+            return MatrixChain(policy.average(transitions).swapaxes(0, 1), 0, self.is_transposed)
+        mixture = total(jnp.moveaxis(policy.probabilities, -1, 0)[..., None] * transitions, axis=2)
+        return MatrixChain(mixture, total_roundings(model.n_actions), self.is_transposed)
 
     def transposed(self) -> ChainForm:
         return dataclasses.replace(self, is_transposed=True)

@@ -1,14 +1,13 @@
 """The transpose of P_pi, never formed: mass is split by the policy, then moved to successors."""
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxbellman.model.chains import Chain, ChainForm, MixedChain, MixedForm, Values, Work
 from jaxbellman.model.policy import Policy
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics.arrays import constant, pytree, static
-from jaxbellman.numerics.blocked import blocked_product, blocked_roundings
+from jaxbellman.numerics.blocked import blocked_roundings, rows_times
 from jaxbellman.numerics.sparse_rows import Pattern, SparseRows
 
 
@@ -22,9 +21,8 @@ class DenseFlow(Chain):
     policy: Float[Array, "S A B"]
 
     def expect(self, values: Values, careful: bool = False) -> Values:
-        multiply = blocked_product if careful else jnp.matmul
         mass = _by_pair(self.policy, values).reshape(len(self.transitions), -1)
-        return multiply(mass.T, self.transitions).T.reshape(values.shape)
+        return rows_times(mass.T, self.transitions, careful).T.reshape(values.shape)
 
     def roundings(self, careful: bool = False) -> int:
         n_pairs = len(self.transitions)

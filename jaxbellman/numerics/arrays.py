@@ -1,6 +1,7 @@
 """Small helpers that work on NumPy and JAX arrays alike."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -44,6 +45,11 @@ def namespace(*arrays: AnyArray) -> Any:
 def constant(array: Any) -> Any:
     """The same values, hidden from differentiation."""
     return jax.lax.stop_gradient(array) if has_tracer(array) else array
+
+
+def recomputed(function: Callable[..., T]) -> Callable[..., T]:
+    """Reverse mode runs it again, if and when it is needed, rather than keep what it computed."""
+    return jax.checkpoint(function, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
 
 
 def take(array: AnyArray, rows: AnyArray) -> AnyArray:

@@ -24,6 +24,12 @@ def blocked_product(matrix: jax.Array, operand: jax.Array) -> jax.Array:
     return jax.lax.fori_loop(0, n_blocks, add_block, first)
 
 
+def rows_times(rows: jax.Array, matrix: jax.Array, blocked: bool) -> jax.Array:
+    """`rows @ matrix`. If `rows` is a transpose, XLA would rather transpose the large matrix."""
+    multiply, barrier = blocked_product if blocked else jnp.matmul, jax.lax.optimization_barrier
+    return barrier(multiply(barrier(rows), matrix))
+
+
 def blocked_roundings(length: int) -> int:
     block = _block(length)
     return length if length < 2 * block else block + length // block + 1

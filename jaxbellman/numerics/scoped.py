@@ -68,17 +68,19 @@ class _Tangent:
 
 @dataclasses.dataclass(frozen=True)
 class _Transposed:
-    """(fixed inputs, cotangents of the outputs) -> cotangents of the linear inputs."""
+    """(fixed inputs, cotangents of the used outputs) -> cotangents of the linear inputs."""
 
     function: Flat
     linear: Mask
     linear_types: tuple[Any, ...]
+    used: Mask
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
         n_fixed = self.linear.count(False)
 
         def linear_map(*linear: Any) -> list[Any]:
-            return list(self.function(*_interleave(self.linear, linear, arrays[:n_fixed])))
+            inputs = _interleave(self.linear, linear, arrays[:n_fixed])
+            return _select(self.used, self.function(*inputs))
 
         zeros = map(ad.zeros_like_aval, self.linear_types)
         return list(jax.vjp(linear_map, *zeros)[1](list(arrays[n_fixed:])))
@@ -119,11 +121,9 @@ def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], *, function:
 def _transpose(cotangents: Sequence[Any], *arrays: Any, function: Flat) -> list[Any]:
     linear = tuple(map(ad.is_undefined_primal, arrays))
     types = tuple(array.aval for array in _select(linear, arrays))
-    with jax.enable_x64(True):
-        dense = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-    pulled = run_scoped(
-        _Transposed(function, linear, types), *_select(linear, arrays, False), *dense
-    )
+    used = tuple(not isinstance(cotangent, ad.Zero) for cotangent in cotangents)
+    given = (*_select(linear, arrays, False), *_select(used, cotangents))
+    pulled = run_scoped(_Transposed(function, linear, types, used), *given)
     return _interleave(linear, pulled, [None] * len(arrays))
 
 

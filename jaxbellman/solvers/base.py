@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxbellman.model.chains import ChainForm, Values
+from jaxbellman.numerics.arrays import take
 
 PerMember = Float[Array, "B G"]
 Norm = Callable[[Array], Array]  # over states: the maximum, or the sum for a transposed chain
@@ -63,12 +64,14 @@ class Direction(NamedTuple):
 
 def common_direction(source: Values, wanted: Array, norm: Norm) -> Direction:
     """That of the largest source, in which rounding has the least part."""
-    sizes = norm(source)
-    leader = jnp.argmax(jnp.where(wanted, sizes, -1), axis=1, keepdims=True)
-    size = jnp.take_along_axis(sizes, leader, axis=1)
-    vector = jnp.take_along_axis(source, leader[None], axis=2) / jnp.where(size > 0, size, 1)
-    peak = jnp.abs(vector).argmax(axis=0, keepdims=True)
-    at_peak = jnp.take_along_axis(vector, peak, 0)[0]
-    multiples = jnp.take_along_axis(source, peak, 0)[0] / jnp.where(at_peak != 0, at_peak, 1)
-    rest = norm(source - multiples * vector)
-    return Direction(vector[..., 0], multiples, rest, jnp.arange(sizes.shape[1]) == leader)
+    sizes, (n_states, n_policies, n_gammas) = norm(source), source.shape
+    leader = jnp.argmax(jnp.where(wanted, sizes, -1), axis=1)
+    size = jnp.take_along_axis(sizes, leader[:, None], axis=1)[:, 0]
+    # Flat indices, since XLA would copy the source into another layout for any other gather.
+    rows = jnp.arange(n_states * n_policies).reshape(n_states, n_policies)
+    vector = take(source.ravel(), rows * n_gammas + leader) / jnp.where(size > 0, size, 1)
+    peak = jnp.abs(vector).argmax(axis=0) * n_policies + rows[0]
+    at_peak = take(vector.ravel(), peak)[:, None]
+    multiples = take(source.reshape(-1, n_gammas), peak) / jnp.where(at_peak != 0, at_peak, 1)
+    rest = norm(source - multiples * vector[..., None])
+    return Direction(vector, multiples, rest, jnp.arange(n_gammas) == leader[:, None])

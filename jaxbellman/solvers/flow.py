@@ -13,7 +13,14 @@ from jaxtyping import Array, Bool, Float
 from jaxbellman.model.chains import Chain, Values
 from jaxbellman.numerics.arrays import pytree
 from jaxbellman.solvers.base import Goal, PerMember
-from jaxbellman.solvers.sweeps import Series, Sweeps, add_terms, next_terms, powers_of
+from jaxbellman.solvers.sweeps import (
+    Series,
+    Sweeps,
+    add_terms,
+    next_terms,
+    powers_of,
+    unless_abandoned,
+)
 
 
 class _State(NamedTuple):
@@ -51,19 +58,21 @@ class FlowSweeps(Sweeps):
             running &= steps <= goal.steps_left - self.block
             stops = state.running & ~running
             weights = weights.at[-1].add(jnp.where(stops, tail, 0))
+            slow = self.is_too_slow(state.errors, errors, allowed, steps) | jnp.isnan(errors)
+            abandoned = (running & slow.all(axis=0)).any()
+            values = add_terms(state.series.values, weights, terms)
             series = state.series._replace(
-                values=add_terms(state.series.values, weights, terms),
+                values=unless_abandoned(values, running & abandoned),
                 steps=steps,
                 truncation=jnp.where(stops, error, state.series.truncation),
                 mass=state.series.mass + weights.sum(axis=0) * state.term_size,
             )
-            slow = self.is_too_slow(state.errors, errors, allowed, steps) | jnp.isnan(errors)
-            abandoned = (running & slow.all(axis=0)).any()
             return _State(series, terms[-1], size, power, net_mass, errors, running, abandoned)
 
         zeros, size = jnp.zeros_like(gammas), goal.norm(source)
+        running = goal.steps_left >= self.block
         first_term = Series(
-            values=jnp.broadcast_to(source, (len(source), *gammas.shape)),
+            values=jnp.where(running, source, 0),
             steps=jnp.zeros_like(goal.steps_left),
             truncation=zeros + jnp.inf,
             mass=zeros + size,
@@ -76,10 +85,9 @@ class FlowSweeps(Sweeps):
             power=gammas,
             net_mass=zeros + jnp.abs(source.sum(axis=0)),
             errors=jnp.full((2, *gammas.shape), jnp.inf),
-            running=goal.steps_left >= self.block,
+            running=running,
             abandoned=jnp.array(False),
         )
-        series = jax.lax.while_loop(
+        return jax.lax.while_loop(
             lambda state: state.running.any() & ~state.abandoned, add_block, start
         ).series
-        return series._replace(values=jnp.where(series.truncation < jnp.inf, series.values, 0))

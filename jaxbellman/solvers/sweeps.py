@@ -69,7 +69,6 @@ class Sweeps(Solver):
             terms = next_terms(chain, term, self.block)
             term = terms[-1]
             weights = jnp.where(progress.running, progress.power, 0) * powers[:-1]
-            values = add_terms(values, weights, terms)
             added = progress.power * powers[:-1].sum(axis=0)
             advanced = progress._replace(
                 steps=progress.steps + self.block,
@@ -78,7 +77,11 @@ class Sweeps(Solver):
                 sum_high=progress.sum_high + added * progress.high,
                 mass=progress.mass + added * jnp.maximum(-progress.low, progress.high),
             )
-            return values, term, self._assess(self._range(term), progress, advanced, goal)
+            now = self._assess(self._range(term), progress, advanced, goal)
+            # The tail joins the last block, which spares a pass over the values.
+            tail = jnp.where(progress.running & ~now.running, now.tail, 0)
+            values = add_terms(values, weights, terms) + tail
+            return unless_abandoned(values, now.running & now.abandoned), term, now
 
         powers = powers_of(gammas, self.block)
         low, high = self._range(source)
@@ -96,23 +99,14 @@ class Sweeps(Solver):
             truncation=zeros + jnp.inf,
             abandoned=jnp.array(False),
         )
+        first = self._assess((low, high), fresh, fresh, goal)
         values, _, end = jax.lax.while_loop(
             lambda state: state[2].running.any() & ~state[2].abandoned,
             add_block,
-            (
-                jnp.broadcast_to(source, (len(source), *zeros.shape)),
-                source,
-                self._assess((low, high), fresh, fresh, goal),
-            ),
+            (source + jnp.where(first.running, 0, first.tail), source, first),
         )
-        # Whoever takes over from an abandoned series starts from zero, where gammas share work.
-        return Series(
-            values=jnp.where(end.running, 0, values + end.tail),
-            steps=end.steps,
-            truncation=jnp.where(end.running, jnp.inf, end.truncation),
-            mass=end.mass,
-            tail=end.tail,
-        )
+        truncation = jnp.where(end.running, jnp.inf, end.truncation)
+        return Series(values, end.steps, truncation, end.mass, end.tail)
 
     def sum_multiples(self, chain: Chain, gammas: Array, source: Values, goal: Goal) -> Series:
         """Share the sweeps among sources that are multiples of one, as cotangents tend to be."""
@@ -176,6 +170,11 @@ class Sweeps(Solver):
 def next_terms(chain: Chain, term: Values, count: int) -> Float[Array, "count S B G"]:
     # A scan, since XLA would fuse unrolled gathers into each other and repeat them.
     return jax.lax.scan(lambda term, _: twice(chain.expect(term)), term, length=count)[1]
+
+
+def unless_abandoned(values: Values, abandoned: Bool[Array, "B G"]) -> Values:
+    """Whoever takes over from an abandoned series starts from zero, where gammas share work."""
+    return jnp.where(abandoned, 0, values)
 
 
 def powers_of(gammas: Array, highest: int) -> Float[Array, "highest+1 B G"]:

@@ -49,6 +49,11 @@ def warm(function: Callable[[], Any], budget: float = 1.0) -> float:
     return statistics.median(times)
 
 
+def ratio(top: Callable[[], Any], bottom: Callable[[], Any], budget: float = 1.0) -> float:
+    """Of their warm times. They take turns, so that a machine's drift meets both alike."""
+    return statistics.median(warm(top, budget / 10) / warm(bottom, budget / 10) for _ in range(5))
+
+
 def peak_memory() -> int:
     """In bytes: of the card, or else of this process."""
     statistics = jax.devices()[0].memory_stats()

@@ -1,0 +1,59 @@
+"""One backup of a whole batch, arranged so that its derivatives are fast too."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxbellman.evaluation import planning, tiles
+from jaxbellman.evaluation.request import Batch, Context
+from jaxbellman.model.chains import Values
+from jaxbellman.numerics.arrays import recomputed
+from jaxbellman.operators import backup
+
+
+def of_batch(
+    context: Context, batch: Batch, values: Float[Array, "B G S"]
+) -> Float[Array, "B G S"]:
+    """source + gamma P_pi values."""
+
+    @recomputed
+    def for_tile(tile: Batch) -> tuple[Values, None]:
+        return _of_tile(context, tile, tile.starts), None
+
+    size = planning.tile_for_products(context, batch)
+    return tiles.over_tiles(for_tile, batch._replace(starts=values), size)[0]
+
+
+def weighted(
+    context: Context, batch: Batch, values: Float[Array, "B G S"], weights: Float[Array, "B G S"]
+) -> Float[Array, "B G"]:
+    """The same, summed over states with these weights.
+
+    Both arrays are read in the solvers' own tiles, which spares XLA a copy of each.
+    """
+    size = planning.tile_for_products(context, batch)
+    tile = size * -(-planning.for_tiles(context, batch).tile // size)
+
+    def for_tile(own: tuple[Batch, tuple[Values, Values]]) -> Array:
+        @recomputed
+        def for_part(part: tuple[Batch, Array]) -> Array:
+            values, weights = (jax.lax.dynamic_slice_in_dim(x, part[1], size, 1) for x in own[1])
+            return (weights * _of_tile(context, part[0], values)).sum(axis=0)
+
+        return tiles.map_tiles(for_part, (tiles.to_tiles(own[0], size), jnp.arange(0, tile, size)))
+
+    groups = tiles.in_groups(batch._replace(starts=None), tile)
+    sums = tiles.map_tiles(for_tile, (groups, tiles.values_to_tiles((values, weights), tile)))
+    return sums.reshape(-1, values.shape[1])[: len(values)]
+
+
+def _of_tile(context: Context, tile: Batch, values: Values) -> Values:
+    model, transposed = context.model, context.options.transposed
+    system, _ = tiles.read_system(model, tile, transposed)
+    if transposed:
+        expected = context.structure.flow_form().build(model, system.policy).expect(values)
+    else:
+        # A broadcast whose transpose is a matrix product: XLA's sum over the gammas is far slower.
+        chances = system.policy.probabilities[..., None] @ jnp.ones((1, values.shape[-1]))
+        expected = (chances * model.storage.expect(values)).sum(axis=1)
+    return backup(system.source, system.gammas, expected)
