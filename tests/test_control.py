@@ -150,6 +150,18 @@ def test_long_episodes_need_few_backups_to_be_certified(monkeypatch):
     assert_allclose(optimum.values[:2000], 5 * states[:2000], rtol=1e-9)
 
 
+@pytest.mark.parametrize("shortfall", [0, 1e-3])
+def test_a_region_that_can_be_held_almost_for_ever_is_certified(shortfall):
+    """Either walk gets out in the end and is paid 1, but the second takes 9^60 steps."""
+    successors = np.minimum(np.arange(60)[:, None, None] + [[-1, 1]] * 2, 59)
+    chances, done = np.broadcast_to([[0.9, 0.1], [0.1, 0.9]], (60, 2, 2)), successors < 0
+    mdp = jb.MDP.from_successors(successors.clip(0), chances, 1.0 * done, done=done)
+    tables, structure = jax.device_get(mdp.operand), mdp.structure
+    matrix = structure.pair_matrix(*tables.storage.listing())
+    review = optimality.Review(matrix, structure.available, tables.rewards, tables.magnitudes, 20)
+    assert shortfall <= review.headroom(np.full(60, 1.0 - shortfall)) < shortfall + 1e-12
+
+
 def test_an_optimum_that_cannot_be_certified_is_an_error():
     with pytest.raises(jb.ConvergenceError, match=r"first at 0\.9999999999"):
         jb.optimize(jb.problems.forest(), [0.5, 1 - 1e-10])

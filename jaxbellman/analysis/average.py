@@ -66,8 +66,9 @@ def average_reward(mdp: MDP, policy: Any, **options: Unpack[Keywords]) -> Averag
 
 
 def _by_mixing(context: Context, policy: Array) -> AverageReward:
-    found, (rtol, atol, _) = mixing.averages(context, inputs.flat_batch(policy)), context.tolerance
-    met = (found.gain_error <= atol + rtol * found.reward_size) & jnp.isfinite(found.bias_error)
+    found = mixing.averages(context, inputs.flat_batch(policy))
+    met = context.tolerance.is_met(found.gain_error, found.reward_size)
+    met &= jnp.isfinite(found.bias_error)
     gain = jnp.broadcast_to(found.gain[:, None], found.bias.shape)
     flat = AverageReward(gain, found.bias, found.gain_error, found.bias_error, met)
     return with_batch_shape(flat, inputs.batch_shape(policy))
@@ -75,7 +76,6 @@ def _by_mixing(context: Context, policy: Array) -> AverageReward:
 
 def _by_round_trips(context: Context, policy: Array) -> AverageReward:
     shape, options = inputs.batch_shape(policy), context.options
-    rtol, atol, _ = context.tolerance
     # Errors pass through several solves, so each goes as far as float64 allows.
     exact = context.with_tolerance(0.0).with_options(throw=False)
     policies = inputs.flat_batch(policy)
@@ -130,7 +130,7 @@ def _by_round_trips(context: Context, policy: Array) -> AverageReward:
     bias = _Bounded(relative.values - offset.values, bias_error)
 
     valid = lengths.status[:, 0] < Status.INVALID_MODEL
-    converged = valid & (gain.error <= atol + rtol * size) & jnp.isfinite(bias.error)
+    converged = valid & context.tolerance.is_met(gain.error, size) & jnp.isfinite(bias.error)
     marks = jnp.where(converged if options.throw and options.traced else valid, 1, jnp.nan)[:, None]
     bounds = (
         part.error + options.narrow * 2.0**-23 * (_size(part.values) + part.error)

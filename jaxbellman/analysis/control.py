@@ -17,7 +17,14 @@ from jaxbellman.evaluation.settings import Keywords, Settings
 from jaxbellman.model.mdp import MDP
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics import memory
-from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, AnyArray, constant, largest_magnitude, pytree
+from jaxbellman.numerics.arrays import (
+    UNIT_ROUNDOFF,
+    AnyArray,
+    align,
+    constant,
+    largest_magnitude,
+    pytree,
+)
 from jaxbellman.numerics.batching import with_batch_shape
 from jaxbellman.operators import backup
 
@@ -114,8 +121,8 @@ class _Search(NamedTuple):
 
 def _iterate_policies(context: Context, gammas: Array) -> tuple[Array, Members]:
     fixed, fixed_gammas = constant((context, gammas))
-    model, (rtol, atol, _) = fixed.model, fixed.tolerance
-    tight = fixed.with_tolerance(rtol / 64, atol / 64)
+    model, tolerance = fixed.model, fixed.tolerance
+    tight = fixed.with_tolerance(tolerance.rtol / 64, tolerance.atol / 64)
 
     def improve(values: Array, policy: Array) -> Array:
         values = jax.lax.fori_loop(
@@ -141,12 +148,10 @@ def _iterate_policies(context: Context, gammas: Array) -> tuple[Array, Members]:
         )
         proposed = improve(values, search.proposed)
         rose = (search.round == 0) | ((found.values - search.members.values).sum(axis=(1, 2)) > 0)
-        unmet = (found.error > atol + rtol * found.scale)[:, 0] & (
-            found.status[:, 0] < Status.INVALID_MODEL
-        )
-        running = search.running & unmet & rose & (proposed != search.proposed).any(axis=1)
+        unmet = ~tolerance.is_met(found.error, found.scale) & (found.status < Status.INVALID_MODEL)
+        running = search.running & unmet[:, 0] & rose & (proposed != search.proposed).any(axis=1)
         policy, members = jax.tree.map(
-            lambda new, old: jnp.where(search.running.reshape(-1, *[1] * (new.ndim - 1)), new, old),
+            lambda new, old: jnp.where(align(search.running, new), new, old),
             (search.proposed, found),
             (search.policy, search.members),
         )

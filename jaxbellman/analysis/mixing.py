@@ -59,7 +59,7 @@ def averages(context: Context, policies: Array) -> Averages:
 
         def goes_on(now: _Sum) -> Array:
             unsettled = (now.width > _SETTLED * size).any()
-            return unsettled & now.narrowing & (now.length + _BLOCK <= context.tolerance[2])
+            return unsettled & now.narrowing & (now.length + _BLOCK <= context.tolerance.max_steps)
 
         rewards, first = system.source[..., 0], jnp.concatenate([system.source, is_busiest], 2)
         start = _Sum(first, 0 * rewards, jnp.array(0.0), size + jnp.inf, jnp.array(True))

@@ -2,6 +2,8 @@
 
 An upper bound is any w that no action improves on. Among states that can circle for free, w must be
 one number and at least 0; elsewhere it needs a margin beyond rounding, which a small bonus gives.
+Gains are sums of differences of w, so where w is flat there is no rounding and no bonus. Otherwise
+a region that can be left only with a tiny probability would collect that bonus almost for ever.
 A value of -inf is optimal if no policy surely gets away, and every way of staying loses on average.
 """
 
@@ -21,16 +23,18 @@ from jaxbellman.solvers import ordering
 
 _MOST_BACKUPS = 200_000
 _BACKUPS_PER_LEAP = 200
+_STEEP = 1e5
 
 Values = Float[np.ndarray, "S"]
+PerPair = Float[np.ndarray, "S A"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Review:
     matrix: PairMatrix
     available: Pairs
-    rewards: Float[np.ndarray, "S A"]
-    magnitudes: Float[np.ndarray, "S A"]
+    rewards: PerPair
+    magnitudes: PerPair
     roundings: int  # in the rewards and probabilities
 
     def better_actions(self, values: Values, error: float) -> Int[np.ndarray, "S"]:
@@ -64,25 +68,26 @@ class Review:
         upper = level(values)
         too_far = max(np.abs(values).max(), self.magnitudes[allowed].max(initial=0)) / 2
         for count in range(1, _MOST_BACKUPS):
-            slack = self._slack(np.abs(upper).max())
-            q, gap = self._q(upper, leaving) + slack, float((upper - values).max())
+            (gains, slack), gap = self._gains(upper, leaving), float((upper - values).max())
             if gap > too_far:
                 break
-            if (q <= upper[:, None]).all():
+            if not (gaining := (gains + slack > 0).any(axis=1)).any():
                 return gap
-            raised = q + 2 * slack
+            # The bonus must outweigh the rounding of w itself too, wherever w is far from flat.
+            gains += 3 * slack + np.minimum(2 * np.spacing(np.abs(upper))[:, None], _STEEP * slack)
+            raised = np.maximum(upper + gains.max(axis=1), np.nextafter(upper, np.inf))
             if count % _BACKUPS_PER_LEAP == 0:
-                upper = level(upper + self._rise(raised, upper, moving=least < 0))
-            upper = np.maximum(upper, level(raised.max(axis=1)))
+                upper = upper + self._rise(gains, moving=least < 0)
+            upper = level(np.where(gaining, np.maximum(upper, raised), upper))
         return np.inf
 
-    def _rise(self, q: np.ndarray, upper: Values, moving: States) -> Values:
+    def _rise(self, gains: PerPair, moving: States) -> Values:
         """Where endless backups under the best actions would lead, if that is cheap to find."""
-        (states,), rise = np.nonzero(moving), np.zeros(len(upper))
-        chain = self.matrix.steps[states * q.shape[1] + q[states].argmax(axis=1)][:, states]
+        (states,), rise = np.nonzero(moving), np.zeros(len(gains))
+        chain = self.matrix.steps[states * gains.shape[1] + gains[states].argmax(axis=1)][:, states]
         if chain.nnz and ordering.estimate_fill(chain).products < _MOST_BACKUPS * chain.nnz:
             system = scipy.sparse.eye_array(len(states)) - (1 - 1e-12) * chain
-            rise[states] = ordering.factorise(system).solve((q.max(axis=1) - upper)[states])
+            rise[states] = ordering.factorise(system).solve(gains[states].max(axis=1))
         return np.maximum(rise, 0)
 
     def _staying_loses(self, states: States) -> bool:
@@ -92,8 +97,7 @@ class Review:
             return True
         inside, relative = staying.any(axis=1), np.zeros(len(states))
         for _ in range(_MOST_BACKUPS):
-            q = self._q(relative, staying) + self._slack(np.abs(relative).max())
-            gains = np.where(inside, q.max(axis=1) - relative, 0)
+            gains = np.where(inside, np.add(*self._gains(relative, staying)).max(axis=1), 0)
             if (gains[inside] < 0).all():
                 return True
             if (_largest_in_group(groups, -gains)[inside] <= 0).any():
@@ -106,17 +110,31 @@ class Review:
         return components.end_components(self.matrix, self.available & (self._signs == 0))
 
     @property
-    def _signs(self) -> Float[np.ndarray, "S A"]:
+    def _signs(self) -> PerPair:
         return np.sign(without_rounding(self.rewards, self.magnitudes))
 
-    def _q(self, values: Values, pairs: Pairs) -> Float[np.ndarray, "S A"]:
-        expected = (self.matrix.steps @ values).reshape(pairs.shape)
-        return np.where(pairs, self.rewards + expected, -np.inf)
+    def _gains(self, values: Values, pairs: Pairs) -> tuple[PerPair, PerPair]:
+        """r + P w - w, or -inf for the other pairs, and how far rounding may have moved it."""
+        (steps, ends), here = self.matrix, np.repeat(values, pairs.shape[1])
+        counts, add_up = np.diff(steps.indptr), self._add_up
+        changes = values[steps.indices] - np.repeat(here, counts)
+        lost = ends * here
+        gains = self.rewards.ravel() + add_up @ changes - self._shortfalls * lost
+        sizes = self.magnitudes.ravel() + add_up @ np.abs(changes) + np.abs(lost)
+        slack = (self.roundings + counts + 3) * UNIT_ROUNDOFF * sizes
+        return np.where(pairs, gains.reshape(pairs.shape), -np.inf), slack.reshape(pairs.shape)
 
-    def _slack(self, size: float) -> Float[np.ndarray, "S A"]:
-        """How far each computed q may be from the true one, for values up to this size."""
-        rounding = self.roundings + np.diff(self.matrix.steps.indptr).max()
-        return rounding * UNIT_ROUNDOFF * (self.magnitudes + 2 * size)
+    @functools.cached_property
+    def _add_up(self) -> scipy.sparse.csr_array:
+        """The mean for each pair of numbers that are given for each step."""
+        steps = self.matrix.steps
+        return scipy.sparse.csr_array(
+            (steps.data, np.arange(steps.nnz), steps.indptr), (steps.shape[0], steps.nnz)
+        )
+
+    @functools.cached_property
+    def _shortfalls(self) -> np.ndarray:
+        return 1 - self.matrix.steps.sum(axis=1)
 
     def _may_reach(self, states: States) -> Pairs:
         return (self.matrix.steps @ states > 0).reshape(self.available.shape)

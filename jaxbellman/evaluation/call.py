@@ -67,7 +67,7 @@ def run(
         context = Context.of(mdp.operand, tolerance, mdp.structure, options)
         batch = _flatten(policy, gamma, starts)
         members = compute(context, batch, *extra)
-        method = "sweeps" if horizon is not None else planning.for_slabs(context, batch).plan.method
+        method = planning.for_slabs(context, batch).plan.method
         all_converged = not members.status.any()
     if all_converged:
         return _package(members, shape, gamma, method)
@@ -126,7 +126,7 @@ def _run_traced(
     is_ambiguous = inputs.is_ambiguous(context.structure, policy)
     status = jnp.where(is_ambiguous, Status.INVALID_POLICY, members.status)
     members = failure.mark(members._replace(status=status), options)
-    method = "sweeps" if options.horizon is not None else planning.for_tiles(context, batch).method
+    method = planning.for_tiles(context, batch).method
     return _reshape(members, (*inputs.batch_shape(policy), *gamma.shape), gamma, method)
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxbellman.evaluation import bound
 from jaxbellman.evaluation.bound import Bound
+from jaxbellman.evaluation.request import Tolerance
 from jaxbellman.evaluation.result import Status
 from jaxbellman.model.chains import Chain, Values
 from jaxbellman.model.policy import Policy
@@ -18,18 +19,6 @@ from jaxbellman.operators import backup
 from jaxbellman.solvers.base import Goal, Norm, PerMember, Solver
 from jaxbellman.solvers.choice import Plan
 from jaxbellman.solvers.sweeps import Sweeps
-
-
-class Tolerance(NamedTuple):
-    rtol: Array
-    atol: Array
-    max_steps: Array
-
-    def allows(self, scale: PerMember) -> PerMember:
-        return self.atol + self.rtol * scale
-
-    def is_met(self, by: Bound) -> Bool[Array, "B G"]:
-        return (by.error <= self.allows(by.scale)) & jnp.isfinite(by.error)
 
 
 class System(NamedTuple):
@@ -76,7 +65,8 @@ def solve(
         Status.STEP_LIMIT,
         Status.PRECISION_LIMIT,
     )
-    return estimate, jnp.where(tolerance.is_met(estimate.bound), Status.CONVERGED, missed)
+    is_met = tolerance.is_met(estimate.bound.error, estimate.bound.scale)
+    return estimate, jnp.where(is_met, Status.CONVERGED, missed)
 
 
 def _refine_in_parts(
@@ -112,7 +102,8 @@ def _refine_in_parts(
 
 
 def _needs_work(solver: Solver, tolerance: Tolerance, system: System, estimate: Estimate) -> Array:
-    finished = tolerance.is_met(estimate.bound) | _is_at_floor(estimate.bound, tolerance)
+    error, _, scale = estimate.bound
+    finished = tolerance.is_met(error, scale) | _is_at_floor(estimate.bound, tolerance)
     return system.wanted & ~finished & (estimate.steps <= tolerance.max_steps - solver.stride)
 
 

@@ -40,8 +40,8 @@ def solve_eagerly(context: Context, batch: Batch) -> Members:
         part = Batch(*(None if array is None else _cut(array, first, slab) for array in batch))
         if on_host:
             # The copies in and out also change the layout, which saves XLA two buffers.
-            return _solve_tiles(model, plan, context.tolerance, tiles.to_tiles(part, plan.tile))
-        return _solve_batch(model, plan, context.tolerance, part)
+            return _solve_tiles(model, plan, context.limits, tiles.to_tiles(part, plan.tile))
+        return _solve_batch(model, plan, context.limits, part)
 
     shape = (*batch.gammas.shape, model.n_states)
     if on_host and n_policies == plan.tile and math.prod(shape) <= _TRANSPOSED_AT_ONCE:

@@ -43,4 +43,5 @@ def evaluate(
         return call.run(episodes.solve, mdp, policy, gamma, settings, starts=initial_values)
     if initial_values is not None or method not in ("auto", "sweeps"):
         raise InvalidInputError("a finite horizon takes neither initial_values nor a direct method")
-    return call.run(finite.solve, mdp, policy, gamma, settings, horizon=horizon)
+    by_sweeps = settings._replace(method="sweeps")
+    return call.run(finite.solve, mdp, policy, gamma, by_sweeps, horizon=horizon)

@@ -13,8 +13,7 @@ from jaxbellman.numerics.arrays import align
 
 def judge(context: Context, members: Members) -> Members:
     """The statuses of members whose bounds were found outside the certifying loop."""
-    rtol, atol, _ = context.tolerance
-    met = (members.error <= atol + rtol * members.scale) & jnp.isfinite(members.error)
+    met = context.tolerance.is_met(members.error, members.scale)
     status = jnp.select(
         [members.status >= Status.INVALID_MODEL, met, members.status == Status.STEP_LIMIT],
         [members.status, Status.CONVERGED, Status.STEP_LIMIT],

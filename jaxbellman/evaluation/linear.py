@@ -5,6 +5,7 @@ system with another source. Reverse mode solves its transpose. No solver is ever
 The return changes by that source weighted by the occupancy, which is the policy-gradient theorem.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -42,7 +43,9 @@ def _solution(context: Context, batch: Batch, found: Solution) -> Solution:
 
 
 @_solution.defjvp
-def _differentiate(primals: tuple[Context, Batch, Solution], tangents: Any) -> tuple[Solution, ...]:
+def _differentiate(
+    primals: tuple[Context, Batch, Solution], tangents: Any
+) -> tuple[Solution, Solution]:
     values, returns = _solution(*primals)
     problem = (primals[:2], tangents[:2], values)
     return (values, returns), (_change_in_values(*problem), _change_in_returns(*problem))
@@ -61,7 +64,7 @@ def _change_in_values(problem: tuple[Context, Batch], change: Any, values: Array
         skipped = (solved.status >= Status.INVALID_MODEL)[..., None]
         return jnp.where(skipped, 0 * sources, solved.values) * _marks(context, solved)[..., None]
 
-    _, forcing = jax.jvp(lambda *problem: backups.of_batch(*problem, values), problem, change)
+    _, forcing = jax.jvp(functools.partial(backups.of_batch, values=values), problem, change)
     return jax.lax.custom_linear_solve(
         operator,
         forcing,
@@ -88,7 +91,7 @@ def _with_sources(
     context: Context, batch: Batch, sources: Array, turned: bool
 ) -> tuple[Context, Batch]:
     """The same systems or their transposes, from zero and to a relative tolerance."""
-    rtol = context.tolerance[0]
+    rtol = context.tolerance.rtol
     relative = context.with_tolerance(jnp.where(rtol > 0, rtol, _TANGENT_RTOL))
     return (
         relative.with_options(transposed=context.options.transposed != turned),

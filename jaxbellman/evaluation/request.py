@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from jaxtyping import Bool, Float, Int
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxbellman.model.mdp import tables_of
 from jaxbellman.model.structure import Structure
@@ -26,12 +27,28 @@ class Options:
     near_one: bool = False  # some gamma may be so near 1 that episode lengths are needed
 
 
+class Tolerance(NamedTuple):
+    rtol: Array
+    atol: Array
+    max_steps: Array
+
+    @staticmethod
+    def of(packed: Float[AnyArray, "3"]) -> "Tolerance":
+        return Tolerance(packed[0], packed[1], packed[2].astype(jnp.int32))
+
+    def allows(self, scale: Array) -> Array:
+        return self.atol + self.rtol * scale
+
+    def is_met(self, error: Array, scale: Array) -> Array:
+        return (error <= self.allows(scale)) & jnp.isfinite(error)
+
+
 @pytree
 class Context:
     """What all systems of a batch have in common."""
 
     model: Tables
-    tolerance: Float[AnyArray, "3"]  # rtol, atol and max_steps: one array is quicker to pass
+    limits: Float[AnyArray, "3"]  # the tolerance as one array, which is quicker to pass
     structure: Structure = static()
     options: Options = static()
 
@@ -41,20 +58,24 @@ class Context:
         return Context(tables_of(operand), limits, structure, options)
 
     @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance.of(self.limits)
+
+    @property
     def is_staged(self) -> bool:
         """Whether this is inside compiled code, be it the caller's or the library's own."""
-        return has_tracer(self.tolerance)
+        return has_tracer(self.limits)
 
     @property
     def namespace(self) -> Any:
-        return namespace(self.tolerance)
+        return namespace(self.limits)
 
     def with_options(self, **changes: Any) -> "Context":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
 
     def with_tolerance(self, rtol: Any, atol: Any = 0.0) -> "Context":
-        xp = namespace(self.tolerance, rtol, atol)
-        return dataclasses.replace(self, tolerance=xp.stack([rtol, atol, self.tolerance[2]]))
+        xp = namespace(self.limits, rtol, atol)
+        return dataclasses.replace(self, limits=xp.stack([rtol, atol, self.limits[2]]))
 
 
 class Batch(NamedTuple):

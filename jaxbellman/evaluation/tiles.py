@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxbellman.evaluation import certify
-from jaxbellman.evaluation.certify import System, Tolerance
-from jaxbellman.evaluation.request import Batch
+from jaxbellman.evaluation.certify import System
+from jaxbellman.evaluation.request import Batch, Tolerance
 from jaxbellman.evaluation.result import Status
 from jaxbellman.model.chains import Values
 from jaxbellman.model.policy import is_valid, read_policy
@@ -24,23 +24,22 @@ Summary = Float[Array, "B G 6"]  # the fields of `Members` after the values
 
 
 def solve_batch(
-    model: Tables, plan: Plan, tolerance: Array, batch: Batch
+    model: Tables, plan: Plan, limits: Array, batch: Batch
 ) -> tuple[Float[Array, "B G S"], Summary]:
-    return over_tiles(functools.partial(_solve_tile, model, plan, tolerance), batch, plan.tile)
+    return over_tiles(functools.partial(_solve_tile, model, plan, limits), batch, plan.tile)
 
 
 def solve_tiles(
-    model: Tables, plan: Plan, tolerance: Array, tiles: Batch
+    model: Tables, plan: Plan, limits: Array, tiles: Batch
 ) -> tuple[Float[Array, "tiles S tile G"], Summary]:
     """The same from `to_tiles`, with the values left as the solvers have them."""
-    values, summary = map_tiles(functools.partial(_solve_tile, model, plan, tolerance), tiles)
+    values, summary = map_tiles(functools.partial(_solve_tile, model, plan, limits), tiles)
     return values, summary.reshape(-1, *summary.shape[2:])
 
 
-def _solve_tile(model: Tables, plan: Plan, tolerance: Array, tile: Batch) -> tuple[Values, Summary]:
-    limits = Tolerance(tolerance[0], tolerance[1], tolerance[2].astype(jnp.int32))
+def _solve_tile(model: Tables, plan: Plan, limits: Array, tile: Batch) -> tuple[Values, Summary]:
     system, fault = read_system(model, tile, plan.transposed)
-    (values, bound, steps), status = certify.solve(system, plan, limits, tile.starts)
+    (values, bound, steps), status = certify.solve(system, plan, Tolerance.of(limits), tile.starts)
     chex.assert_shape(values, (model.n_states, *fault.shape))
     returns, status = jnp.tensordot(model.initial, values, 1), jnp.where(fault, fault, status)
     return values, jnp.stack([returns, bound.error, bound.scale, system.horizon, status, steps], -1)
@@ -88,7 +87,7 @@ def _average(model: Tables, policies: Array, per_pair: Array) -> Array:
 
 
 def to_tiles(batch: Batch, tile: int) -> Batch:
-    """Each array from [N, ...] to [tiles, ..., tile], but sources and starts as `values_to_tiles`."""
+    """Each array from [N, ...] to [tiles, ..., tile], but sources and starts as values are."""
     by_policy = in_groups(batch._replace(sources=None, starts=None), tile)
     sources, starts = values_to_tiles((batch.sources, batch.starts), tile)
     lanes = jax.tree.map(lambda array: namespace(array).moveaxis(array, 1, -1), by_policy)
@@ -115,8 +114,8 @@ def in_groups(arrays: T, size: int) -> T:
 
 
 def over_tiles(
-    function: Callable[[Batch], tuple[Values, Array]], batch: Batch, tile: int
-) -> tuple[Float[Array, "B G S"], Float[Array, "B ..."]]:
+    function: Callable[[Batch], tuple[Values, T]], batch: Batch, tile: int
+) -> tuple[Float[Array, "B G S"], T]:
     """For a function that gives a tile's values, and figures for each of its policies."""
     values, figures = map_tiles(function, to_tiles(batch, tile))
     return jax.tree.map(

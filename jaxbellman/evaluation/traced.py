@@ -17,7 +17,7 @@ def solve_traced(context: Context, batch: Batch) -> Members:
     model, plan = jax.tree.map(
         jax.lax.optimization_barrier, (context.model, planning.for_tiles(context, batch))
     )
-    values, summary = solve_batch(model, plan, context.tolerance, batch)
+    values, summary = solve_batch(model, plan, context.limits, batch)
     return Members(values, *jnp.moveaxis(summary, -1, 0))
 
 
