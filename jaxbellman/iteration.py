@@ -21,8 +21,6 @@ from jaxbellman.numerics import float64, memory
 from jaxbellman.numerics.arrays import AnyArray, twice
 from jaxbellman.operators import V, backup, one_bellman, with_policies
 
-_CACHED_FLOATS = 1 << 19
-
 
 def induced_chain(
     mdp: MDP, policy: Any
@@ -86,8 +84,7 @@ def iterate(
     With `in_place`, a sweep goes through the states in order and uses each new value at once.
     """
     steps = arguments.count("steps", steps, least=0)
-    n_gammas = inputs.gammas(gamma).size
-    n_members = math.prod(inputs.policies(mdp, policy)[1]) * n_gammas
+    n_members = math.prod(inputs.policies(mdp, policy)[1]) * inputs.gammas(gamma).size
     memory.require(
         16 * n_members * (steps + 1) * mdp.n_states,
         f"The history of {steps:,} sweeps",
@@ -95,17 +92,9 @@ def iterate(
     )
     start = np.zeros(mdp.n_states) if initial_values is None else initial_values
     form = _explicit_form(mdp) if in_place else None
-    floats = n_gammas * ((steps + 1) * mdp.n_states + (form.work.stored if form else 0))
-    # Policies share a dense product. Otherwise a few at a time keep the history in the cache.
-    shared = mdp.structure.mixed_form().work.multiplied and not in_place
-    at_once = (
-        None
-        if shared or jax.default_backend() != "cpu"
-        else max(1, _CACHED_FLOATS // max(floats, 1))
-    )
-    return with_policies(
-        _history(steps), mdp, policy, gamma, start, "initial_values", form, at_once=at_once
-    )
+    floats = (steps + 1) * mdp.n_states + (form.work.stored if form else 0)
+    history = _history(steps) if in_place or initial_values is not None else _partial_sums(steps)
+    return with_policies(history, mdp, policy, gamma, start, "initial_values", form, floats=floats)
 
 
 @functools.lru_cache(256)
@@ -120,6 +109,22 @@ def _history(steps: int) -> Callable[..., Array]:
         start = jnp.where(model.live, start, 0) + 0 * gamma  # NaN if the input is not valid
         _, later = jax.lax.scan(lambda values, _: twice(sweep(values)), start, length=steps)
         return jnp.concatenate([start[None], later])
+
+    return history
+
+
+@functools.lru_cache(256)
+def _partial_sums(steps: int) -> Callable[..., Array]:
+    """From zero, sweep k adds gamma^k P^k r. All gammas share the products."""
+
+    def history(model: Tables, policy: Policy, gamma: Array, zeros: V, _: None) -> Array:
+        def add_term(state: tuple[V, Array, V], _: None) -> tuple[tuple[V, Array, V], V]:
+            values, weight, term = state
+            next_term = policy.average(model.storage.expect(term))
+            return (values + weight * term, weight * gamma, next_term), values
+
+        start = (zeros + 0 * gamma, jnp.ones_like(gamma), policy.average(model.rewards))
+        return jax.lax.scan(add_term, start, length=steps + 1)[1]
 
     return history
 

@@ -1,5 +1,6 @@
 """The Bellman operators. Each is written for one policy and gamma, then vmapped and compiled."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +18,12 @@ from jaxbellman.model.policy import Policy, is_valid, read_policy
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics import float64
 from jaxbellman.numerics.arrays import AnyArray, any_at_all, total
-from jaxbellman.numerics.batching import vmap_leading
+from jaxbellman.numerics.batching import in_parts, outgrows_cache, vmap_leading
 
 V = Float[Array, "S"]
 Q = Float[Array, "S A"]
+
+_SHARING_A_PRODUCT = 64  # a dense model that is this many times a member's size is best read once
 
 
 def backup(rewards: Array, gamma: Array, expected_next_values: Array) -> Array:
@@ -131,53 +134,20 @@ def with_policies(
     name: str,
     *extra: Any,
     per_action: bool = False,
-    at_once: int | None = None,
+    floats: int = 0,
 ) -> AnyArray:
     """Check the arguments of `operator`, and apply it to every policy at every gamma.
 
-    `at_once` limits how much of the first batch axis is in the works at one time.
+    `floats` is the room that each of those needs for itself, besides that of q.
     """
     policy, shape = inputs.policies(mdp, policy)
     inputs.check_policies(mdp, policy)
     gamma = inputs.gammas(gamma)
-    values = inputs.values(mdp, name, values, (*shape, *gamma.shape), per_action)
-    return float64.call(
-        _vmap_with_policies,
-        mdp.operand,
-        policy,
-        gamma,
-        values,
-        extra,
-        operator=operator,
-        rank=1 + per_action,
-        at_once=at_once,
-    )
-
-
-def _vmap_with_policies(
-    operand: Any,
-    policies: Array,
-    gammas: Array,
-    values: Array,
-    extra: Any,
-    *,
-    operator: Callable[..., Array],
-    rank: int,
-    at_once: int | None,
-) -> Array:
-    model = tables_of(operand)
-
-    def for_one(raw: Array, gamma: Array, values: Array) -> Array:
-        policy, defect = read_policy(model, raw)
-        gamma *= _poison(model, gamma, is_valid(defect, raw))
-        return operator(model, policy, gamma, values, *extra)
-
-    shape = inputs.batch_shape(policies)
-    policies = jnp.expand_dims(policies, tuple(range(len(shape), len(shape) + gammas.ndim)))
-    ranks = (1 if inputs.is_deterministic(policies) else 2, 0, rank)
-    return vmap_leading(
-        for_one, ranks, policies, gammas, values.astype(jnp.float64), at_once=at_once
-    )
+    batch = (*shape, *gamma.shape)
+    values = inputs.values(mdp, name, values, batch, per_action)
+    policy = policy.reshape((*shape, *(1,) * gamma.ndim, *policy.shape[len(shape) :]))
+    ranks = (0, 1 + per_action, 1 if inputs.is_deterministic(policy) else 2)
+    return _apply(operator, mdp, extra, batch, ranks, gamma, values, policy, floats=floats)
 
 
 def _without_policies(
@@ -193,20 +163,49 @@ def _without_policies(
             f"values, {values.shape[:-1]}"
         ) from None
     values = inputs.values(mdp, "values", values, batch)
-    return float64.call(_vmap_without_policies, mdp.operand, gamma, values, operator=operator)
+    return _apply(operator, mdp, (), batch, (0, 1), gamma, values)
 
 
-def _vmap_without_policies(
-    operand: Any, gammas: Array, values: Array, *, operator: Callable[..., Array]
+def _apply(
+    operator: Callable[..., Array],
+    mdp: MDP,
+    extra: tuple[Any, ...],
+    batch: tuple[int, ...],
+    ranks: tuple[int, ...],
+    *arrays: AnyArray,
+    floats: int = 0,
+) -> AnyArray:
+    """For gammas, values and perhaps policies, whose leading axes broadcast to `batch`."""
+    structure = mdp.structure
+    floats += structure.available.size
+    compute = functools.partial(
+        float64.call, _vmapped, mdp.operand, extra, operator=operator, ranks=ranks, floats=floats
+    )
+    if (
+        outgrows_cache(batch, floats)
+        and structure.mixed_form().work.multiplied < floats * _SHARING_A_PRODUCT
+        and not float64.is_traced(mdp, arrays)
+    ):
+        return in_parts(compute, ranks, *arrays, floats=floats)
+    return compute(*arrays)
+
+
+def _vmapped(
+    operand: Any,
+    extra: tuple[Any, ...],
+    *arrays: Array,
+    operator: Callable[..., Array],
+    ranks: tuple[int, ...],
+    floats: int,
 ) -> Array:
     model = tables_of(operand)
 
-    def for_one(gamma: Array, values: Array) -> Array:
-        return operator(model, gamma * _poison(model, gamma), values)
+    def for_one(gamma: Array, values: Array, raw: Array | None = None) -> Array:
+        valid, policies = model.valid & (gamma >= 0) & (gamma <= 1), ()
+        if raw is not None:
+            policy, defect = read_policy(model, raw)
+            valid, policies = valid & is_valid(defect, raw), (policy,)
+        gamma *= jnp.where(valid, 1, jnp.nan)  # traced input cannot be refused
+        return operator(model, *policies, gamma, values.astype(jnp.float64), *extra)
 
-    return vmap_leading(for_one, (0, 1), gammas, values.astype(jnp.float64))
-
-
-def _poison(model: Tables, gamma: Array, policy_is_valid: Array | bool = True) -> Array:
-    """1, or NaN where traced input is not valid."""
-    return jnp.where(model.valid & policy_is_valid & (gamma >= 0) & (gamma <= 1), 1, jnp.nan)
+    return vmap_leading(for_one, ranks, *arrays, floats=floats)

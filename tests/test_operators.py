@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxbellman as jb
-from jaxbellman import iteration
+from jaxbellman.numerics import batching
 
 S, A = 20, 3
 GAMMAS = np.array([0.5, 0.95])
@@ -47,7 +47,7 @@ def test_the_induced_chain(mdp):
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_iterate(mdp, in_place, monkeypatch):
-    monkeypatch.setattr(iteration, "_CACHED_FLOATS", 400)  # a few policies at a time
+    monkeypatch.setattr(batching, "_CACHED_FLOATS", 250)  # one policy at a time
     chain, rewards = oracle.chain_of(*oracle.arrays_of(mdp), POLICIES[2])
     values = 1.0 * ~mdp.terminal
     history = jb.iterate(mdp, POLICIES, GAMMAS, 3, in_place=in_place, initial_values=np.ones(S))
@@ -57,6 +57,26 @@ def test_iterate(mdp, in_place, monkeypatch):
         read = values if in_place else values.copy()
         for state in range(S):
             values[state] = rewards[state] + GAMMAS[1] * chain[state] @ read
+
+
+def test_iterate_from_zero(mdp):
+    history = jb.iterate(mdp, POLICIES, GAMMAS, 3)
+    assert not history[..., 0, :].any()
+    for step in range(3):
+        backed_up = jb.bellman(mdp, POLICIES, GAMMAS, history[..., step, :])
+        assert_allclose(history[..., step + 1, :], backed_up, atol=1e-13)
+
+
+@pytest.mark.parametrize("limit", ["_CACHED_FLOATS", "_FLOATS_AT_ONCE"])
+def test_a_large_batch_is_backed_up_in_parts(limit, x64, monkeypatch):
+    monkeypatch.setattr(batching, limit, 3 * S * A)
+    transitions, rewards = oracle.random_arrays(S, A, 3)
+    gammas = np.linspace(0, 1, 13 + len(limit))[None]
+    values = np.random.default_rng(0).normal(size=(gammas.size, S))
+    found = jb.q_values(jb.MDP.from_dense(transitions, rewards), gammas, values)
+    assert isinstance(found, jax.Array if x64 else np.ndarray)
+    expected = rewards + gammas[..., None, None] * np.einsum("sat,gt->gsa", transitions, values)
+    assert_allclose(found, expected, atol=1e-13)
 
 
 def test_q_with_unavailable_actions_can_be_backed_up():

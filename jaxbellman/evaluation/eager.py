@@ -16,7 +16,7 @@ from jaxbellman.errors import InvalidInputError
 from jaxbellman.evaluation import planning, tiles
 from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.model.tables import Tables
-from jaxbellman.numerics import float64, threads
+from jaxbellman.numerics import float64, memory, threads
 from jaxbellman.numerics.arrays import AnyArray
 
 _solve_batch, _solve_tiles = jax.jit(tiles.solve_batch), jax.jit(tiles.solve_tiles)
@@ -127,10 +127,7 @@ def _take_from(batch: jax.Array, first: int, size: int) -> jax.Array:
 
 class _HostResult:
     def __init__(self, shape: tuple[int, ...]) -> None:
-        # JAX adopts a buffer without copying it only if it is aligned to 64 bytes.
-        buffer = np.empty(math.prod(shape) + 8)
-        offset = -buffer.ctypes.data % 64 // 8
-        self.array = buffer[offset : offset + math.prod(shape)].reshape(shape)
+        self.array = memory.aligned_empty(shape)
 
     def write(self, first: int, part: jax.Array) -> None:
         slab, result = np.asarray(part), self.array[first:]

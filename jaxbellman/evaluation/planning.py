@@ -1,16 +1,14 @@
 """Plans for a device, made once for each model and each power of two of the batch size."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import psutil
 
 from jaxbellman.evaluation.request import Batch, Context
 from jaxbellman.model.chains import ChainForm
 from jaxbellman.numerics import float64, memory, threads
-from jaxbellman.numerics.arrays import has_tracer, power_of_two_above, power_of_two_below
+from jaxbellman.numerics.arrays import power_of_two_above, power_of_two_below
 from jaxbellman.solvers import candidates
 from jaxbellman.solvers.choice import Plan, make_plan
 from jaxbellman.solvers.hardware import hardware_of
@@ -29,14 +27,6 @@ class Slabs(NamedTuple):
     plan: Plan
     slab: int  # policies in one compiled call
     n_threads: int
-
-
-def device_for(array: Any = None) -> Any:
-    """Where a committed array lives, or else the default device."""
-    if isinstance(array, jax.Array) and not has_tracer(array) and array.committed:
-        return min(array.devices(), key=lambda device: device.id)
-    default = jax.default_device.value
-    return default if isinstance(default, jax.Device) else _first_device(default)
 
 
 def for_tiles(context: Context, batch: Batch) -> Plan:
@@ -109,8 +99,3 @@ def _working_memory(device: Any) -> int:
     if device.platform == "cpu":
         return min(_HOST_MEMORY, psutil.virtual_memory().total // 4)
     return power_of_two_below(memory.free_bytes(device) / 3)
-
-
-@functools.cache
-def _first_device(platform: str | None) -> Any:
-    return jax.local_devices(backend=platform)[0]

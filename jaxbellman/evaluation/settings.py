@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxbellman import inputs
 from jaxbellman.errors import InvalidInputError
-from jaxbellman.evaluation import planning
 from jaxbellman.evaluation.episodes import NEAR_ONE
 from jaxbellman.evaluation.request import Options
 from jaxbellman.model import arguments
@@ -14,7 +13,9 @@ from jaxbellman.model.function import MOST_LISTED
 from jaxbellman.model.mdp import MDP
 from jaxbellman.numerics import float64
 from jaxbellman.numerics.arrays import AnyArray, has_tracer
+from jaxbellman.numerics.devices import device_for
 from jaxbellman.solvers.choice import METHODS
+from jaxbellman.solvers.hardware import hardware_of
 
 DEFAULT_MAX_STEPS = 10_000_000
 _MOST_STEPS = 2**31 - 1
@@ -54,14 +55,14 @@ class Settings(NamedTuple):
                 f"method is {self.method!r}; it must be one of {', '.join(METHODS)}"
             )
         traced = float64.is_traced(mdp, gamma, policy, self.rtol, self.atol, others)
-        device = planning.device_for(policy)
+        device = device_for(policy)
         return Options(
             self.method,
             device,
             throw=bool(self.throw),
             traced=traced,
             narrow=traced and not float64.enabled(),
-            keep_on_device=float64.enabled() and not planning.hardware_of(device).is_host,
+            keep_on_device=float64.enabled() and not hardware_of(device).is_host,
             horizon=None if horizon is None else arguments.count("horizon", horizon, least=0),
             near_one=horizon is None and _may_be_near_one(mdp, gamma),
         )
