@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxbellman import inputs
 from jaxbellman.errors import InvalidInputError
+from jaxbellman.mapping import with_policies
 from jaxbellman.model import arguments
 from jaxbellman.model.chains import ChainForm, MatrixForm
 from jaxbellman.model.mdp import MDP, tables_of
@@ -19,7 +20,7 @@ from jaxbellman.model.policy import Policy, is_valid, read_policy
 from jaxbellman.model.tables import Tables
 from jaxbellman.numerics import float64, memory
 from jaxbellman.numerics.arrays import AnyArray, twice
-from jaxbellman.operators import V, backup, one_bellman, with_policies
+from jaxbellman.operators import V, backup, one_bellman
 
 
 def induced_chain(
@@ -132,18 +133,18 @@ def _partial_sums(steps: int) -> Callable[..., Array]:
 def _in_place_sweep(
     model: Tables, policy: Policy, gamma: Array, form: ChainForm
 ) -> Callable[[V], V]:
-    """New values of earlier states make it a triangular solve: v' = r + gamma (L v' + U v)."""
+    """v' = r + gamma (L v' + U v), row by row if P_pi is dense, and otherwise entry by entry."""
     rewards = policy.average(model.rewards)
     chain = form.build(model, jax.tree.map(lambda leaf: leaf[..., None], policy))
     entries = [part[0] for part in chain.entries()]
     if len(entries) == 1:
-        lower, upper = (
-            jnp.eye(model.n_states) - gamma * jnp.tril(entries[0], -1),
-            jnp.triu(entries[0]),
-        )
-        return lambda values: jax.scipy.linalg.solve_triangular(
-            lower, backup(rewards, gamma, upper @ values), lower=True
-        )
+
+        def update(state: Array, values: V) -> V:
+            expected = (entries[0][state] * values).sum()
+            new = backup(rewards[state], gamma, expected)
+            return jax.lax.dynamic_update_index_in_dim(values, new, state, 0)
+
+        return functools.partial(jax.lax.fori_loop, 0, model.n_states, update)
     rows, columns, weights = entries
     lower = jnp.where(columns < rows, weights, 0)
 

@@ -1,29 +1,21 @@
 """The Bellman operators. Each is written for one policy and gamma, then vmapped and compiled."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
-from jaxbellman import inputs
-from jaxbellman.errors import InvalidInputError
-from jaxbellman.model import arguments
-from jaxbellman.model.mdp import MDP, tables_of
-from jaxbellman.model.policy import Policy, is_valid, read_policy
+from jaxbellman.mapping import with_policies, without_policies
+from jaxbellman.model.mdp import MDP
+from jaxbellman.model.policy import Policy
 from jaxbellman.model.tables import Tables
-from jaxbellman.numerics import float64
 from jaxbellman.numerics.arrays import AnyArray, any_at_all, total
-from jaxbellman.numerics.batching import in_parts, outgrows_cache, vmap_leading
 
 V = Float[Array, "S"]
 Q = Float[Array, "S A"]
-
-_SHARING_A_PRODUCT = 64  # a dense model that is this many times a member's size is best read once
 
 
 def backup(rewards: Array, gamma: Array, expected_next_values: Array) -> Array:
@@ -107,105 +99,19 @@ def q_values(mdp: MDP, gamma: Any, values: Any) -> Float[AnyArray, "... S A"]:
 
     `gamma` broadcasts against the leading axes of `values`, so `result.values` goes in as it is.
     """
-    return _without_policies(one_q_values, mdp, gamma, values)
+    return without_policies(one_q_values, mdp, gamma, values)
 
 
 def advantage(mdp: MDP, gamma: Any, values: Any) -> Float[AnyArray, "... S A"]:
     """q - v."""
-    return _without_policies(_advantage, mdp, gamma, values)
+    return without_policies(_advantage, mdp, gamma, values)
 
 
 def bellman_optimal(mdp: MDP, gamma: Any, values: Any) -> Float[AnyArray, "... S"]:
     """One backup under the best action of each state."""
-    return _without_policies(_bellman_optimal, mdp, gamma, values)
+    return without_policies(_bellman_optimal, mdp, gamma, values)
 
 
 def greedy(mdp: MDP, gamma: Any, values: Any) -> AnyArray:
     """The first action of each state with the largest q, or -1 where q is NaN."""
-    return _without_policies(_greedy, mdp, gamma, values)
-
-
-def with_policies(
-    operator: Callable[..., Array],
-    mdp: MDP,
-    policy: Any,
-    gamma: Any,
-    values: Any,
-    name: str,
-    *extra: Any,
-    per_action: bool = False,
-    floats: int = 0,
-) -> AnyArray:
-    """Check the arguments of `operator`, and apply it to every policy at every gamma.
-
-    `floats` is the room that each of those needs for itself, besides that of q.
-    """
-    policy, shape = inputs.policies(mdp, policy)
-    inputs.check_policies(mdp, policy)
-    gamma = inputs.gammas(gamma)
-    batch = (*shape, *gamma.shape)
-    values = inputs.values(mdp, name, values, batch, per_action)
-    policy = policy.reshape((*shape, *(1,) * gamma.ndim, *policy.shape[len(shape) :]))
-    ranks = (0, 1 + per_action, 1 if inputs.is_deterministic(policy) else 2)
-    return _apply(operator, mdp, extra, batch, ranks, gamma, values, policy, floats=floats)
-
-
-def _without_policies(
-    operator: Callable[..., Array], mdp: MDP, gamma: Any, values: Any
-) -> AnyArray:
-    gamma = inputs.gammas(gamma)
-    values = arguments.numbers("values", values)
-    try:
-        batch = np.broadcast_shapes(gamma.shape, values.shape[:-1])
-    except ValueError:
-        raise InvalidInputError(
-            f"gamma has shape {gamma.shape}, which does not broadcast against the leading axes of "
-            f"values, {values.shape[:-1]}"
-        ) from None
-    values = inputs.values(mdp, "values", values, batch)
-    return _apply(operator, mdp, (), batch, (0, 1), gamma, values)
-
-
-def _apply(
-    operator: Callable[..., Array],
-    mdp: MDP,
-    extra: tuple[Any, ...],
-    batch: tuple[int, ...],
-    ranks: tuple[int, ...],
-    *arrays: AnyArray,
-    floats: int = 0,
-) -> AnyArray:
-    """For gammas, values and perhaps policies, whose leading axes broadcast to `batch`."""
-    structure = mdp.structure
-    floats += structure.available.size
-    compute = functools.partial(
-        float64.call, _vmapped, mdp.operand, extra, operator=operator, ranks=ranks, floats=floats
-    )
-    if (
-        outgrows_cache(batch, floats)
-        and structure.mixed_form().work.multiplied < floats * _SHARING_A_PRODUCT
-        and not float64.is_traced(mdp, arrays)
-    ):
-        return in_parts(compute, ranks, *arrays, floats=floats)
-    return compute(*arrays)
-
-
-def _vmapped(
-    operand: Any,
-    extra: tuple[Any, ...],
-    *arrays: Array,
-    operator: Callable[..., Array],
-    ranks: tuple[int, ...],
-    floats: int,
-) -> Array:
-    model = tables_of(operand)
-
-    def for_one(gamma: Array, values: Array, raw: Array | None = None) -> Array:
-        valid, policies = model.valid & (gamma >= 0) & (gamma <= 1), ()
-        if raw is not None:
-            policy, defect = read_policy(model, raw)
-            valid, policies = valid & is_valid(defect, raw), (policy,)
-        gamma *= jnp.where(valid, 1, jnp.nan)  # traced input cannot be refused
-        return operator(model, *policies, gamma, values.astype(jnp.float64), *extra)
-
-    return vmap_leading(for_one, ranks, *arrays, floats=floats)
+    return without_policies(_greedy, mdp, gamma, values)

@@ -3,6 +3,7 @@
 import bench  # noqa: F401  (sets the environment first)
 
 # isort: split
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,9 @@ def calls(mdp: jb.MDP, policies: np.ndarray) -> dict[str, tuple[Callable[[], Any
     values = rng.random((len(policies), len(GAMMAS), mdp.n_states))
     q, features = plain.q(values), rng.random((mdp.n_states, 6))
     result = jb.evaluate(*batch)
+    returns = values[0].T.copy()  # as if there were as many policies as states
+    many = dataclasses.replace(result, expected_return=returns, error_bound=0 * returns)
+    rivals = jb.optimize(mdp, [0, 0.99]).policy
     return {
         "bellman": (lambda: jb.bellman(*batch, values), lambda: plain.average(plain.q(values))),
         "bellman_q": (lambda: jb.bellman_q(*batch, q), lambda: plain.q(plain.average(q))),
@@ -75,7 +79,8 @@ def calls(mdp: jb.MDP, policies: np.ndarray) -> dict[str, tuple[Callable[[], Any
             lambda: jb.optimize(mdp, GAMMAS, horizon=50).values,
             lambda: plain.finite_optimum(50),
         ),
-        "rank": (lambda: jb.rank(result), lambda: plain.rank(result.expected_return)),
+        "rank": (lambda: jb.rank(many), lambda: plain.rank(returns, many.error_bound)),
+        "crossings": (lambda: jb.crossings(mdp, *rivals), lambda: plain.crossings(rivals)),
         "monte_carlo": (
             lambda: jb.monte_carlo(mdp, policies[0], 0.8, 0, n_episodes=20).values,
             lambda: plain.monte_carlo(0.8, 20),

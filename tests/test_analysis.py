@@ -151,6 +151,13 @@ def test_rank_ties_policies_whose_bounds_overlap(x64):
     assert jb.rank(result).tolist() == [[2, 1, 1], [1, 1, 3], [2, 1, 1]]
 
 
+@pytest.mark.parametrize("rank", [jb.rank, jax.jit(jb.rank)], ids=["eager", "traced"])
+def test_rank_of_returns_that_are_not_finite(rank):
+    returns, bounds = np.array([1, np.nan, -np.inf, 3, np.inf, 2.5]), np.r_[[0.1] * 5, 0.5]
+    result = jb.Evaluation(None, returns, bounds, None, None, None, "sweeps", 0)
+    assert rank(result).tolist() == [4, 6, 5, 2, 1, 2]
+
+
 def test_crossings():
     mdp = jb.problems.puterman_two_state()
     assert_allclose(jb.crossings(mdp, [0, 0], [1, 0]), [10 / 11], rtol=1e-11)

@@ -11,6 +11,7 @@ LAYERS = [
     "numerics",
     "model",
     "inputs",
+    "mapping",
     "operators",
     "iteration",
     "solvers",

@@ -113,5 +113,7 @@ def test_refusals():
         jb.iterate(large, np.zeros(300_000, int), 0.9, 10**7)
     with pytest.raises(jb.InvalidInputError, match=r"values has shape \(3, 20\)"):
         jb.bellman(small, POLICIES, 0.9, np.ones((3, S)))
+    with pytest.raises(jb.InvalidInputError, match=r"policy\[2\] in state 0 sum to 2"):
+        jb.bellman(small, POLICIES * np.array([1, 1, 2, 1])[:, None, None], GAMMAS, np.ones(S))
     with pytest.raises(jb.InvalidInputError, match="does not broadcast"):
         jb.q_values(small, GAMMAS, np.ones((3, S)))

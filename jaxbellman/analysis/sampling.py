@@ -23,6 +23,7 @@ from jaxbellman.operators import backup
 
 _NEGLIGIBLE_WEIGHT = 1e-6
 _MEMBERS_AT_ONCE = 1 << 20
+_STEPS_AT_ONCE = 32
 
 
 @pytree
@@ -84,9 +85,11 @@ def td0(
     """
     if step_size is not None and not 0 < step_size <= 1:
         raise InvalidInputError(f"step_size is {step_size}; it must be above 0 and at most 1")
-    return _estimate(
-        _td0, mdp, policy, gamma, key, (arguments.count("n_steps", n_steps), step_size), width=1
+    n_steps = arguments.count("n_steps", n_steps)
+    block = max(
+        1, min(n_steps, _STEPS_AT_ONCE, _MEMBERS_AT_ONCE // 8 // inputs.model(mdp).n_states)
     )
+    return _estimate(_td0, mdp, policy, gamma, key, (n_steps, step_size, block), width=block)
 
 
 def _monte_carlo(
@@ -119,19 +122,32 @@ def _monte_carlo(
 
 
 def _td0(
-    sample: Sampler, live: Array, gammas: Array, key: Array, n_steps: int, step_size: float | None
+    sample: Sampler,
+    live: Array,
+    gammas: Array,
+    key: Array,
+    n_steps: int,
+    step_size: float | None,
+    block: int,
 ) -> tuple[Array, ...]:
     n_averaged = 1 if step_size else (n_steps + 1) // 2
 
-    def step(time: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        values, mean = state
-        next_states, rewards, ended = sample(jax.random.fold_in(key, time), jnp.arange(len(live)))
+    def learn(state: tuple[Array, Array], now: tuple[Array, Step]) -> tuple[Any, None]:
+        (values, mean), (time, (next_states, rewards, ended)) = state, now
         target = backup(rewards, gammas[:, None], jnp.where(ended, 0, values[:, next_states]))
         values += (step_size or (time + 1.0) ** -0.6) * jnp.where(live, target - values, 0)
-        return values, mean + jnp.where(time >= n_steps - n_averaged, values / n_averaged, 0)
+        counts = (time >= n_steps - n_averaged) & (time < n_steps)
+        return (values, mean + jnp.where(counts, values / n_averaged, 0)), None
+
+    def learn_block(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Samples do not depend on the values, and many from one state share its rows in the cache.
+        times = index * block + jnp.arange(block)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, times)
+        steps = jax.vmap(sample, (0, None))(keys, jnp.arange(len(live)))
+        return jax.lax.scan(learn, state, (times, steps))[0]
 
     zeros = jnp.zeros((len(gammas), len(live)))
-    return (jax.lax.fori_loop(0, n_steps, step, (zeros, zeros))[1],)
+    return (jax.lax.fori_loop(0, -(-n_steps // block), learn_block, (zeros, zeros))[1],)
 
 
 _RESULTS = {_monte_carlo: MonteCarlo, _td0: TemporalDifference}

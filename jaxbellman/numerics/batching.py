@@ -21,8 +21,8 @@ def with_batch_shape(tree: T, shape: tuple[int, ...]) -> T:
 
 
 def vmap_leading(
-    function: Callable[..., Array], ranks: tuple[int, ...], *arrays: Array, floats: int
-) -> Array:
+    function: Callable[..., T], ranks: tuple[int, ...], *arrays: Array, floats: int
+) -> T:
     """Map over all axes but the last `ranks[i]` of each array. One member takes `floats` of room.
 
     What does not vary along an axis is not mapped over it, so that its work is shared.
@@ -32,12 +32,12 @@ def vmap_leading(
         return function(*arrays)
     varying = {index: array for index, array in enumerate(padded) if len(array) != 1}
 
-    def for_one(own: dict[int, Array]) -> Array:
+    def for_one(own: dict[int, Array]) -> T:
         parts = (own[index] if index in own else array[0] for index, array in enumerate(padded))
         return vmap_leading(function, ranks, *parts, floats=floats)
 
     if not varying:
-        return for_one({})[None]
+        return jax.tree.map(lambda array: array[None], for_one({}))
     if floats * math.prod(batch) <= _FLOATS_AT_ONCE:
         return jax.vmap(for_one)(varying)
     at_once = _FLOATS_AT_ONCE // (floats * math.prod(batch[1:]))

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
+import scipy.optimize
 import scipy.signal
 import scipy.sparse
 import scipy.sparse.linalg
-import scipy.stats
+import scipy.special
 
 import jaxbellman as jb
 from bench.problem import Problem
@@ -156,8 +157,25 @@ class Plain:
             policy.append(q.argmax(axis=-1))
         return values
 
-    def rank(self, returns: np.ndarray) -> np.ndarray:
-        return scipy.stats.rankdata(-returns, "min", axis=0)
+    def rank(self, returns: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        lows, highs = np.sort(returns - bounds, axis=0), returns + bounds
+        below = [
+            np.searchsorted(*columns, "right") for columns in zip(lows.T, highs.T, strict=True)
+        ]
+        return 1 + len(returns) - np.stack(below, axis=1)
+
+    def crossings(self, pair: np.ndarray) -> np.ndarray:
+        """Of two deterministic policies: a scan of the same 256 gammas, then Brent's method."""
+        rows = np.arange(self.n_states) * self.n_actions + pair
+        problems = [(self.matrix[own], self.rewards.ravel()[own]) for own in rows]
+
+        def lead(gamma: float) -> float:
+            first, second = (self.solve(chain, gamma, paid).mean() for chain, paid in problems)
+            return first - second
+
+        grid = scipy.special.expit(np.linspace(-7, scipy.special.logit(0.99999), 256))
+        (changes,) = np.nonzero(np.diff([lead(gamma) > 0 for gamma in grid]))
+        return np.array([scipy.optimize.brentq(lead, *grid[k : k + 2]) for k in changes])
 
     def sampler(self) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
         rows, rng = self.rows, np.random.default_rng(0)
