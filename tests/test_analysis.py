@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
@@ -138,6 +139,25 @@ def test_gain_and_bias_of_mixing_chains(laziness):
     assert np.all(np.abs(result.gain - gains[..., 0]).max(-1) <= result.error_bound)
     assert np.all(np.abs(result.bias - biases).max(-1) <= result.bias_error_bound)
     assert np.all(result.bias_error_bound < 1e-6 * np.abs(biases).max())
+
+
+@pytest.mark.once
+def test_the_average_reward_under_tracing():
+    """The second policy is not valid, so the first batch mixes and the second takes round trips."""
+    transitions = oracle.random_arrays(S, A)[0]
+    mdp = jb.MDP.from_dense(transitions, R)
+
+    def exact(policy):
+        chain = jnp.einsum("sa,sat->st", policy, transitions)
+        return jnp.linalg.solve(jnp.eye(S) - chain.T + 1, jnp.ones(S)) @ (policy * R).sum(-1)
+
+    gains = jax.jit(lambda policies: jb.average_reward(mdp, policies).gain[:, 0])
+    expected = jax.vmap(exact)(POLICIES)
+    assert_allclose(gains(POLICIES), expected, atol=1e-5)
+    assert_allclose(gains(POLICIES * [[[1]], [[2]]]), expected * np.r_[1, np.nan], atol=1e-5)
+    logits = np.log(POLICIES[:1])
+    found = jax.jit(jax.grad(lambda x: gains(jax.nn.softmax(x))[0]))(logits)
+    assert_allclose(found, jax.grad(lambda x: exact(jax.nn.softmax(x[0])))(logits), atol=1e-6)
 
 
 def test_the_gain_of_a_queue_that_is_almost_never_full():

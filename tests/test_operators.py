@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxbellman as jb
-from jaxbellman.numerics import batching
+from jaxbellman.numerics import batching, memory
 
 S, A = 20, 3
 GAMMAS = np.array([0.5, 0.95])
@@ -84,6 +84,18 @@ def test_q_with_unavailable_actions_can_be_backed_up():
     q = jb.q_values(mdp, 0.95, jb.evaluate(mdp, [0, 0], 0.95).values)
     assert q[1, 1] == -np.inf
     assert_allclose(jb.bellman_q(mdp, [0, 0], 0.95, q), q)
+
+
+def test_an_argument_may_be_overwritten_as_soon_as_the_call_returns(float64):
+    """JAX shares an aligned array's memory, and computes in the background."""
+    mdp, values = jb.problems.random_dense(300, 4), memory.aligned_empty((200, 300))
+    values[:] = 1
+    expected = np.array(jb.q_values(mdp, 0.5, values))
+    for _ in range(10):
+        values[:] = 1
+        q = jb.q_values(mdp, 0.5, values)
+        values[:] = 0
+        assert np.array_equal(q, expected)
 
 
 def test_discounted_return():

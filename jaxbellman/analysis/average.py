@@ -5,9 +5,11 @@ solves at gamma = 1 apply. A class's gain is the reward of one round trip over i
 Where all chains mix fast, `mixing` is quicker.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple, Unpack
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -21,7 +23,14 @@ from jaxbellman.evaluation.request import Batch, Context
 from jaxbellman.evaluation.result import Status
 from jaxbellman.evaluation.settings import Keywords, Settings
 from jaxbellman.model.mdp import MDP
-from jaxbellman.numerics.arrays import UNIT_ROUNDOFF, AnyArray, constant, largest, pytree
+from jaxbellman.numerics.arrays import (
+    UNIT_ROUNDOFF,
+    AnyArray,
+    any_at_all,
+    constant,
+    largest,
+    pytree,
+)
 from jaxbellman.numerics.batching import with_batch_shape
 
 
@@ -49,12 +58,13 @@ def average_reward(mdp: MDP, policy: Any, **options: Unpack[Keywords]) -> Averag
         values, bounds = np.zeros((*shape, mdp.n_states)), np.zeros(shape)
         return AverageReward(values, values, bounds, bounds, bounds > 0)
     arguments = (mdp, settings.tolerance(), how, policy)
-    if how.method in ("auto", "sweeps") and not (how.traced or mdp.structure.can_end):
-        result = call.compiled(_by_mixing, *arguments)
-        if np.all(result.converged):
-            return result
+    may_mix = how.method in ("auto", "sweeps") and not mdp.structure.can_end
+    if how.traced:
+        return call.compiled(_by_either if may_mix else _by_round_trips, *arguments)
+    if may_mix and np.all((result := call.compiled(_by_mixing, *arguments)).converged):
+        return result
     result = call.compiled(_by_round_trips, *arguments)
-    if how.throw and not how.traced and not np.all(result.converged):
+    if how.throw and not np.all(result.converged):
         raise ConvergenceError(
             f"{np.sum(~result.converged):,} of {math.prod(shape):,} policies missed their "
             f"tolerance: the largest bound on a gain is {np.max(result.error_bound):.1e}. Their "
@@ -65,17 +75,27 @@ def average_reward(mdp: MDP, policy: Any, **options: Unpack[Keywords]) -> Averag
     return result
 
 
+@jax.custom_jvp
+def _by_either(context: Context, policy: Array) -> AverageReward:
+    mixed = _by_mixing(context, policy)
+    fallback = functools.partial(_by_round_trips, context, policy)
+    return jax.lax.cond(any_at_all(~mixed.converged), fallback, lambda: mixed)
+
+
+@_by_either.defjvp
+def _differentiate(primals: Any, tangents: Any) -> tuple[AverageReward, AverageReward]:
+    """Round trips are linear solves, which have derivatives."""
+    return jax.jvp(_by_round_trips, primals, tangents)
+
+
 def _by_mixing(context: Context, policy: Array) -> AverageReward:
     found = mixing.averages(context, inputs.flat_batch(policy))
-    met = context.tolerance.is_met(found.gain_error, found.reward_size)
-    met &= jnp.isfinite(found.bias_error)
-    gain = jnp.broadcast_to(found.gain[:, None], found.bias.shape)
-    flat = AverageReward(gain, found.bias, found.gain_error, found.bias_error, met)
-    return with_batch_shape(flat, inputs.batch_shape(policy))
+    gain = _Bounded(jnp.broadcast_to(found.gain[:, None], found.bias.shape), found.gain_error)
+    bias = _Bounded(found.bias, found.bias_error)
+    return _result(context, policy, gain, bias, found.reward_size, jnp.isfinite(bias.error))
 
 
 def _by_round_trips(context: Context, policy: Array) -> AverageReward:
-    shape, options = inputs.batch_shape(policy), context.options
     # Errors pass through several solves, so each goes as far as float64 allows.
     exact = context.with_tolerance(0.0).with_options(throw=False)
     policies = inputs.flat_batch(policy)
@@ -129,15 +149,21 @@ def _by_round_trips(context: Context, policy: Array) -> AverageReward:
     bias_error = 2 * (relative.error + horizons * gain.error) + offset.error + offset_error
     bias = _Bounded(relative.values - offset.values, bias_error)
 
-    valid = lengths.status[:, 0] < Status.INVALID_MODEL
-    converged = valid & context.tolerance.is_met(gain.error, size) & jnp.isfinite(bias.error)
+    return _result(context, policy, gain, bias, size, lengths.status[:, 0] < Status.INVALID_MODEL)
+
+
+def _result(
+    context: Context, policy: Array, gain: _Bounded, bias: _Bounded, scale: Array, valid: Array
+) -> AverageReward:
+    options = context.options
+    converged = valid & context.tolerance.is_met(gain.error, scale) & jnp.isfinite(bias.error)
     marks = jnp.where(converged if options.throw and options.traced else valid, 1, jnp.nan)[:, None]
-    bounds = (
-        part.error + options.narrow * 2.0**-23 * (_size(part.values) + part.error)
+    error, bias_error = (
+        part.error + 2.0**-23 * (_size(part.values) + part.error) if options.narrow else part.error
         for part in (gain, bias)
     )
-    flat = AverageReward(gain.values * marks, bias.values * marks, *bounds, converged)  # pyright: ignore[reportCallIssue]
-    return with_batch_shape(flat, shape)
+    flat = AverageReward(gain.values * marks, bias.values * marks, error, bias_error, converged)
+    return with_batch_shape(flat, inputs.batch_shape(policy))
 
 
 def _size(values: Array) -> Array:

@@ -26,7 +26,7 @@ class Averages(NamedTuple):
     bias: Float[Array, "B S"]
     gain: Float[Array, "B"]
     gain_error: Float[Array, "B"]
-    bias_error: Float[Array, "B"]  # infinite for a chain that mixes too slowly
+    bias_error: Float[Array, "B"]  # infinite for a chain that mixes too slowly, or bad input
     reward_size: Float[Array, "B"]
 
 
@@ -71,7 +71,8 @@ def averages(context: Context, policies: Array) -> Averages:
         gain_error = width / 2 + drift
         rest = (width + 2 * drift) * count / terms[..., 1].min(axis=0)
         bias_error = (count + 1) * (gain_error + 2 * drift) + rest
-        bias_error = jnp.where((width <= _SETTLED * size) & (rest >= 0), bias_error, jnp.inf)
+        is_settled = system.wanted[:, 0] & (width <= _SETTLED * size) & (rest >= 0)
+        bias_error = jnp.where(is_settled, bias_error, jnp.inf)
         figures = [gain, gain_error * bound.SLACK, bias_error * bound.SLACK, size]
         return (rewards + total - (count + 1) * gain)[..., None], jnp.stack(figures, axis=-1)
 

@@ -54,7 +54,9 @@ def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """
     compiled = _compile(function, tuple(options.items()))
     if enabled():
-        return compiled(*arguments)
+        # JAX may share a NumPy argument's memory, which the caller is free to change afterwards.
+        results = compiled(*arguments)
+        return results if has_tracer(results) else jax.block_until_ready(results)
     if not is_traced(arguments):
         with jax.enable_x64(True):
             return jax.tree.map(np.array, compiled(*arguments))
