@@ -162,6 +162,17 @@ def test_a_region_that_can_be_held_almost_for_ever_is_certified(shortfall):
     assert shortfall <= review.headroom(np.full(60, 1.0 - shortfall)) < shortfall + 1e-12
 
 
+@pytest.mark.once
+def test_gains_within_the_error_bound_are_taken_where_they_add_up():
+    """In a corridor of 2,000 steps, action 1 pays 1e-11 more, which discounting at first hides."""
+    ahead = np.broadcast_to(np.arange(1, 2001)[:, None, None], (2000, 2, 2))
+    successors = np.where([True, False], ahead, ahead - 1)
+    chances = np.broadcast_to([[1, 0], [0.5, 0.5]], ahead.shape)
+    rewards = np.broadcast_to([[0, 0], [1e-11, 0]], ahead.shape) + (successors == 2000)
+    mdp = jb.MDP.from_successors(successors % 2000, chances, rewards, done=successors == 2000)
+    assert jb.optimize(mdp, 1).values[0] == pytest.approx(1 + 2e-8, abs=1e-8)
+
+
 def test_an_optimum_that_cannot_be_certified_is_an_error():
     with pytest.raises(jb.ConvergenceError, match=r"first at 0\.9999999999"):
         jb.optimize(jb.problems.forest(), [0.5, 1 - 1e-10])

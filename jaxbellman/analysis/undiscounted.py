@@ -21,12 +21,15 @@ from jaxbellman.operators import one_q_values
 FIRST_GAMMA = 0.9999  # its optimal policy is where the search starts
 
 _MOST_IMPROVEMENTS = 1000
+# In error bounds: a gain that is certain, and one that is very likely, as bounds are generous.
+_CERTAIN, _LIKELY = 4.0, 0.125
 
 
 class _Search(NamedTuple):
     policy: Int[Array, "S"]
     members: Members  # of that policy
     proposed: Int[Array, "S"]
+    least_gain: Array
 
 
 def replace_at_one(
@@ -65,23 +68,29 @@ def _improve(context: Context, first: Array) -> tuple[Array, Members]:
         values, error = found.values[0, 0], found.error[0, 0]
         q = one_q_values(fixed.model, jnp.array(1.0), values)
         q = jnp.where(jnp.isnan(q), -jnp.inf, q)
-        better = q.max(axis=1) > q[jnp.arange(len(q)), policy] + 4 * error
+        gains = q.max(axis=1) - q[jnp.arange(len(q)), policy]
         actions, headroom = jax.lax.cond(
-            better.any(),
-            lambda: (jnp.where(better, q.argmax(axis=1), -1).astype(float), jnp.inf),
+            (gains > search.least_gain * error).any(),
+            lambda: (jnp.full(len(q), -1.0), jnp.inf),
             lambda: _review(fixed, values, error),
         )
+        # Over a long episode, gains that are too small to be certain may exceed the tolerance.
+        adds_up = jnp.isfinite(headroom) & ~context.tolerance.is_met(headroom, found.scale[0, 0])
+        least_gain = jnp.where(adds_up, _LIKELY, search.least_gain)
+        proposed = jnp.where(gains > least_gain * error, q.argmax(axis=1), policy)
         found = found._replace(
             error=jnp.maximum(found.error, headroom), steps=search.members.steps + 1
         )
-        return _Search(policy, found, jnp.where(actions < 0, policy, actions.astype(jnp.int32)))
+        proposed = jnp.where(actions < 0, proposed, actions).astype(jnp.int32)
+        return _Search(policy, found, proposed, least_gain)
 
     def goes_on(search: _Search) -> Array:
         steps = search.members.steps[0, 0]
         return (search.proposed != search.policy).any() & (steps < _MOST_IMPROVEMENTS)
 
     nothing = Members(jnp.zeros((1, 1, len(first))), *[jnp.zeros((1, 1))] * 6)
-    return jax.lax.while_loop(goes_on, step, _Search(first - 1, nothing, first))[:2]
+    start = _Search(first - 1, nothing, first, jnp.array(_CERTAIN))
+    return jax.lax.while_loop(goes_on, step, start)[:2]
 
 
 def _review(context: Context, values: Array, error: Array) -> tuple[Array, Array]:
