@@ -68,40 +68,48 @@ def gradient() -> None:
         ).sum()
 
     dense = jax.jit(jax.grad(dense_objective))
+    ours = jax.jit(jax.grad(lambda x: jb.evaluate(mdp, x, GAMMAS).expected_return.sum()))
     compare(
         "Gradient, lake, 256 policies",
-        _gradient_of(mdp, policies, GAMMAS),
+        lambda: ours(policies),
         numpy=by_theorem,
         jax=lambda: dense(policies),
     )
-
-
-def _gradient_of(mdp: jb.MDP, policies: np.ndarray, gammas: Any) -> Callable[[], Any]:
-    both = jax.jit(
-        jax.value_and_grad(
-            lambda policies, mdp: jb.evaluate(mdp, policies, gammas).expected_return.sum()
-        )
-    )
-    return lambda: both(policies, mdp)[1]
 
 
 def gradient_cost() -> None:
     """Value and gradient together, in compiled evaluations."""
     models = {
         "lake": (jb.from_gymnasium("FrozenLake8x8-v1"), 256),
-        "dense": (jb.problems.random_dense(500, 8), 32),
-        "garnet": (jb.problems.garnet(20_000), 8),
+        "grid 40x40": (jb.problems.open_grid(40, 40, 0.2), 32),
+        "dense 500": (jb.problems.random_dense(500, 8), 32),
+        "garnet 20,000": (jb.problems.garnet(20_000), 8),
+        "garnet 100,000": (jb.problems.garnet(100_000), 16),
     }
     for name, (mdp, count) in models.items():
         policies = workloads.stochastic(mdp, count, 0)
-        for gammas in (0.99, GAMMAS):
-            ratio = _gradient_ratio(mdp, policies, gammas)
-            print(f"Value and gradient, {name}, {np.size(gammas)} gammas: {ratio:.1f} evaluations")
+        ratios = [
+            _gradient_ratio(mdp, policies, gammas, field, closed_over)
+            for field, closed_over in (
+                ("expected_return", False),
+                ("expected_return", True),
+                ("values", True),
+            )
+            for gammas in (0.99, GAMMAS)
+        ]
+        print("|", " | ".join([name, *(f"{ratio:.1f}" for ratio in ratios)]), "|", flush=True)
 
 
-def _gradient_ratio(mdp: jb.MDP, policies: np.ndarray, gammas: Any) -> float:
-    value = jax.jit(lambda policies, mdp: jb.evaluate(mdp, policies, gammas).values)
-    return timing.ratio(_gradient_of(mdp, policies, gammas), lambda: value(policies, mdp), 2.0)
+def _gradient_ratio(
+    mdp: jb.MDP, policies: np.ndarray, gammas: Any, field: str, closed_over: bool
+) -> float:
+    def evaluate(policies: jax.Array, given: jb.MDP | None) -> jb.Evaluation:
+        return jb.evaluate(given or mdp, policies, gammas)
+
+    given = (policies, None if closed_over else mdp)
+    value = jax.jit(lambda *given: evaluate(*given).values)
+    both = jax.jit(jax.value_and_grad(lambda *given: getattr(evaluate(*given), field).sum()))
+    return timing.ratio(lambda: both(*given), lambda: value(*given))
 
 
 def occupancy() -> None:
