@@ -150,6 +150,14 @@ def test_long_episodes_need_few_backups_to_be_certified(monkeypatch):
     assert_allclose(optimum.values[:2000], 5 * states[:2000], rtol=1e-9)
 
 
+def test_the_review_allows_for_rounding():
+    """One step pays 0.1 and leads to one that pays 0.7. Each may be 20 roundings off."""
+    matrix = PairMatrix(scipy.sparse.csr_array(np.array([[0, 1.0], [0, 0]])), np.arange(2) == 1)
+    rewards = np.array([[0.1], [0.7]])
+    review = optimality.Review(matrix, np.ones((2, 1), bool), rewards, rewards, 20)
+    assert 20 * 2.0**-53 * 0.8 < review.headroom(np.array([0.1 + 0.7, 0.7])) < 1e-13
+
+
 @pytest.mark.parametrize("shortfall", [0, 1e-3])
 def test_a_region_that_can_be_held_almost_for_ever_is_certified(shortfall):
     """Either walk gets out in the end and is paid 1, but the second takes 9^60 steps."""

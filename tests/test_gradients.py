@@ -121,6 +121,19 @@ def test_a_failed_member_has_a_nan_gradient_and_spares_the_rest():
     assert np.isnan(gradient).any(axis=(1, 2)).tolist() == [False, True]
 
 
+@pytest.mark.parametrize("field", ["values", "expected_return"])
+def test_a_gradient_that_misses_its_tolerance_is_nan(field):
+    """With one reward everywhere, the values need no sweep at all, but the occupancy does."""
+    mdp = jb.MDP.from_dense(P, np.ones(S))
+
+    def objective(policy):
+        return getattr(jb.evaluate(mdp, policy, 0.9, method="sweeps", max_steps=1), field).sum()
+
+    value, gradient = jax.jit(jax.value_and_grad(objective))(POLICIES[0])
+    assert np.isfinite(value)
+    assert np.isnan(gradient).all()
+
+
 def test_gradient_ascent_on_the_short_corridor():
     corridor = jb.problems.short_corridor()
 
