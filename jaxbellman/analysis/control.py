@@ -86,15 +86,8 @@ def _optimize(context: Context, gamma: Array) -> Optimum:
         policy, members = _iterate_policies(context, gammas)
     members = failure.mark(failure.judge(context, members), options)
     values, returns, error, _, _, status, steps = (part[:, 0] for part in members)
-    flat = Optimum(
-        policy,
-        values,
-        returns,
-        error,
-        status == 0,
-        status.astype(jnp.int32),
-        steps.astype(jnp.int32),
-    )
+    status, steps = status.astype(jnp.int32), steps.astype(jnp.int32)
+    flat = Optimum(policy, values, returns, error, status == Status.CONVERGED, status, steps)
     return with_batch_shape(flat, gamma.shape)
 
 
@@ -165,9 +158,8 @@ def _iterate_policies(context: Context, gammas: Array) -> tuple[Array, Members]:
         lambda search: search.running.any() & (search.round < _MOST_IMPROVEMENTS), step, start
     )
     # The optimum changes with the model as the values of the optimal policy do.
-    return end.policy, linear.attach_derivative(
-        context, Batch(end.policy, gammas[:, None]), end.members
-    )
+    optimal = Batch(end.policy, gammas[:, None])
+    return end.policy, linear.attach_derivative(context, optimal, end.members)
 
 
 def _induct_backward(context: Context, gammas: Array, horizon: int) -> tuple[Array, Members]:
@@ -180,9 +172,8 @@ def _induct_backward(context: Context, gammas: Array, horizon: int) -> tuple[Arr
         actions = q.argmax(axis=1)
         best = jnp.take_along_axis(q, actions[:, None], axis=1)[:, 0]
         rounding = constant((q + _slack(model, values, careful) - best[:, None]).max(axis=(0, 1)))
-        return (best, (constant(gammas) * error + rounding) * (1 + 1e-15)), actions.T.astype(
-            jnp.int32
-        )
+        error = (constant(gammas) * error + rounding) * (1 + 1e-15)
+        return (best, error), actions.T.astype(jnp.int32)
 
     zeros = jnp.zeros((model.n_states, len(gammas)))
     (values, error), policy = jax.lax.scan(

@@ -35,12 +35,15 @@ def weighted(
     tile = size * -(-planning.for_tiles(context, batch).tile // size)
 
     def for_tile(own: tuple[Batch, tuple[Values, Values]]) -> Array:
-        @recomputed
-        def for_part(part: tuple[Batch, Array]) -> Array:
-            values, weights = (jax.lax.dynamic_slice_in_dim(x, part[1], size, 1) for x in own[1])
-            return (weights * _of_tile(context, part[0], values)).sum(axis=0)
+        group, large = own
 
-        return tiles.map_tiles(for_part, (tiles.to_tiles(own[0], size), jnp.arange(0, tile, size)))
+        @recomputed
+        def for_part(indexed: tuple[Batch, Array]) -> Array:
+            part, start = indexed
+            values, weights = (jax.lax.dynamic_slice_in_dim(x, start, size, 1) for x in large)
+            return (weights * _of_tile(context, part, values)).sum(axis=0)
+
+        return tiles.map_tiles(for_part, (tiles.to_tiles(group, size), jnp.arange(0, tile, size)))
 
     groups = tiles.in_groups(batch._replace(starts=None), tile)
     sums = tiles.map_tiles(for_tile, (groups, tiles.values_to_tiles((values, weights), tile)))

@@ -135,16 +135,8 @@ def _reshape(members: Members, shape: tuple[int, ...], gamma: AnyArray, method: 
         part.reshape((*shape, *part.shape[2:])) for part in members
     )
     converged = (members.status == 0).reshape(shape)
-    return Evaluation(
-        values,
-        returns,
-        error,
-        converged,
-        status.astype(np.int32),
-        steps.astype(np.int32),
-        method,
-        gamma.ndim,
-    )
+    status, steps = status.astype(np.int32), steps.astype(np.int32)
+    return Evaluation(values, returns, error, converged, status, steps, method, gamma.ndim)
 
 
 def _package(members: Members, shape: tuple[int, ...], gamma: AnyArray, method: str) -> Evaluation:

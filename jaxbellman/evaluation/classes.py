@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
-import scipy.sparse.csgraph
 import scipy.sparse.linalg
 from jaxtyping import Bool, Float, Int
+from scipy.sparse import csgraph, csr_array
 
 from jaxbellman.model.structure import PairMatrix, Structure
 
@@ -50,13 +50,11 @@ class Classes:
 
     def average(self, per_pair: Float[np.ndarray, "S A"]) -> Float[np.ndarray, "B S"]:
         if self._policies.ndim == 2:
-            return per_pair[
-                np.arange(self._n_states), np.clip(self._policies, 0, self._n_actions - 1)
-            ]
+            actions = np.clip(self._policies, 0, self._n_actions - 1)
+            return per_pair[np.arange(self._n_states), actions]
         with np.errstate(invalid="ignore"):
-            return np.where(
-                self._structure.terminal, 0, np.einsum("bsa,sa->bs", self._policies, per_pair)
-            )
+            means = np.einsum("bsa,sa->bs", self._policies, per_pair)
+        return np.where(self._structure.terminal, 0, means)
 
     def limits(
         self, rewards: Float[np.ndarray, "B S"], sizes: Float[np.ndarray, "B S"]
@@ -85,41 +83,30 @@ class Classes:
         return limits
 
     def _chains(self, members: np.ndarray) -> Iterator[_Chains]:
-        n_states, at_once = (
-            self._n_states,
-            max(1, _EDGES_AT_ONCE // max(self._transitions.nnz, self._n_states)),
-        )
+        at_once = max(1, _EDGES_AT_ONCE // max(self._transitions.nnz, self._n_states))
         for first in range(0, len(members), at_once):
-            policies = self._policies[members[first : first + at_once]]
-            if policies.ndim == 2:
-                policies = policies[..., None] == np.arange(self._n_actions)
-            member, state, action = taken = np.nonzero((policies > 0) & self._structure.available)
-            size = len(policies) * n_states
-            choose = scipy.sparse.csr_array(
-                (
-                    policies[taken].astype(float),
-                    (member * n_states + state, state * self._n_actions + action),
-                ),
-                (size, len(self._ends)),
-            )
-            sums = choose.sum(axis=1)
-            steps = scipy.sparse.coo_array(choose @ self._transitions)
-            columns = steps.row - steps.row % n_states + steps.col
-            matrix = scipy.sparse.csr_array(
-                (steps.data / sums[steps.row], (steps.row, columns)), (size, size)
-            )
-            n_classes, labels = scipy.sparse.csgraph.connected_components(
-                matrix, connection="strong"
-            )
-            leaks = np.zeros(n_classes, bool)
-            leaks[labels[(choose @ self._ends > 0) | (sums == 0)]] = True
-            leaks[labels[steps.row[labels[steps.row] != labels[columns]]]] = True
-            # A class is named after its last state.
-            names = np.zeros(n_classes, int)
-            np.maximum.at(names, labels, np.arange(size))
-            yield _Chains(
-                members[first : first + at_once], matrix, np.where(leaks, -1, names)[labels]
-            )
+            own = members[first : first + at_once]
+            yield _Chains(own, *self._chain_of(self._policies[own]))
+
+    def _chain_of(self, policies: np.ndarray) -> tuple[Any, np.ndarray]:
+        n_states, size = self._n_states, len(policies) * self._n_states
+        if policies.ndim == 2:
+            policies = policies[..., None] == np.arange(self._n_actions)
+        member, state, action = taken = np.nonzero((policies > 0) & self._structure.available)
+        places = (member * n_states + state, state * self._n_actions + action)
+        choose = csr_array((policies[taken].astype(float), places), (size, len(self._ends)))
+        sums, steps = choose.sum(axis=1), (choose @ self._transitions).tocoo()
+        columns = steps.row - steps.row % n_states + steps.col
+        matrix = csr_array((steps.data / sums[steps.row], (steps.row, columns)), (size, size))
+
+        n_classes, labels = csgraph.connected_components(matrix, connection="strong")
+        leaks = np.zeros(n_classes, bool)
+        leaks[labels[(choose @ self._ends > 0) | (sums == 0)]] = True
+        leaks[labels[steps.row[labels[steps.row] != labels[columns]]]] = True
+        # A class is named after its last state.
+        names = np.zeros(n_classes, int)
+        np.maximum.at(names, labels, np.arange(size))
+        return matrix, np.where(leaks, -1, names)[labels]
 
 
 def without_rounding(rewards: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -151,10 +138,9 @@ def _gain_range(
     states = np.arange(len(names))
     unnamed = (states != names).astype(float)
     # Solve g + h = r + P h, with each class's g in the place of its last state's h.
-    gains = scipy.sparse.csr_array((np.ones(len(names)), (states, names)), matrix.shape)
-    system = (scipy.sparse.eye_array(len(names)) - matrix) @ scipy.sparse.diags_array(
-        unnamed
-    ) + gains
+    gains = csr_array((np.ones(len(names)), (states, names)), matrix.shape)
+    generator = scipy.sparse.eye_array(len(names)) - matrix
+    system = generator @ scipy.sparse.diags_array(unnamed) + gains
     bias = scipy.sparse.linalg.spsolve(system.tocsc(), rewards) * unnamed
     estimates = rewards + matrix @ bias - bias
     margins = _ROUNDING * (np.abs(rewards) + matrix @ np.abs(bias) + np.abs(bias))
@@ -168,10 +154,8 @@ def _reached(matrix: Any, seeds: Bool[np.ndarray, "N"]) -> Bool[np.ndarray, "N"]
     if not seeds.any():
         return seeds
     # One search from an added state that leads to every seed.
-    joined = scipy.sparse.vstack([matrix, scipy.sparse.csr_array(seeds[None])], format="csr")
+    joined = scipy.sparse.vstack([matrix, csr_array(seeds[None])], format="csr")
     joined.resize(len(seeds) + 1, len(seeds) + 1)
     reached = np.zeros(len(seeds) + 1, bool)
-    reached[
-        scipy.sparse.csgraph.breadth_first_order(joined, len(seeds), return_predecessors=False)
-    ] = True
+    reached[csgraph.breadth_first_order(joined, len(seeds), return_predecessors=False)] = True
     return reached[:-1]

@@ -147,9 +147,8 @@ def bound_lengths(
     problem = context.with_options(transposed=False).with_tolerance(0.0, _LENGTH_RESIDUAL), batch
     lengths = linear.solve(*constant(problem))
     error = xp.minimum(lengths.error[:, 0], 0.25)
-    return xp.where(
-        error < 0.25, lengths.scale[:, 0] / (1 - 2 * error) * (1 + 1e-9), np.inf
-    ), lengths
+    longest = lengths.scale[:, 0] / (1 - 2 * error) * (1 + 1e-9)
+    return xp.where(error < 0.25, longest, np.inf), lengths
 
 
 def _find_limits(context: Context, policies: AnyArray, sources: AnyArray | None) -> AnyArray:

@@ -62,8 +62,8 @@ def _repeat(step: Callable[[T], T], state: T, count: int) -> T:
     """Apply `step` so often. Reverse mode keeps only about 2 sqrt(count) of the states."""
 
     def run(function: Callable[[T], T], state: T, length: int) -> T:
-        kept = recomputed(function)
-        return jax.lax.scan(lambda state, _: (kept(state), None), state, length=length)[0]
+        again = recomputed(function)
+        return jax.lax.scan(lambda state, _: (again(state), None), state, length=length)[0]
 
     if count < 16:
         return run(step, state, count) if count else state

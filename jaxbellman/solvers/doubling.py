@@ -12,6 +12,8 @@ from jaxbellman.solvers.base import Goal, Proposal, Solver
 
 _MOST_DOUBLINGS = 64
 
+_State = tuple[Any, Array, Values, Array]  # P^n, gamma^n, the sum of n terms, and log2(n)
+
 
 @pytree
 class Doubling(Solver):
@@ -23,23 +25,18 @@ class Doubling(Solver):
         negligible = goal.relative / goal.horizon
         ones = jnp.ones((*source.shape[:2], 1))
 
-        def unfinished(state: tuple[Any, Array, Values, Array]) -> Array:
+        def unfinished(state: _State) -> Array:
             leap, powers, _, doublings = state
             # After n terms the residual is gamma^n P^n source.
             left = powers * leap.expect(ones).max(axis=0) if self.can_end else powers
-            return ((left > negligible) & (goal.steps_left > 0)).any() & (
-                doublings < _MOST_DOUBLINGS
-            )
+            wanted = (left > negligible) & (goal.steps_left > 0)
+            return wanted.any() & (doublings < _MOST_DOUBLINGS)
 
-        def leap_ahead(state: tuple[Any, Array, Values, Array]) -> tuple[Any, Array, Values, Array]:
+        def leap_ahead(state: _State) -> _State:
             leap, powers, values, doublings = state
             if not isinstance(leap, SelectedChain):
-                return (
-                    leap.square(),
-                    powers**2,
-                    values + powers * leap.expect(values),
-                    doublings + 1,
-                )
+                values += powers * leap.expect(values)
+                return leap.square(), powers**2, values, doublings + 1
             # Gathers are bound by memory, so make two doublings in one pass over the values.
             two = leap.square()
             three = two.then(leap)
