@@ -8,6 +8,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import jaxbellman as jb
+from jaxbellman.numerics import host, runs
 
 S, A = 30, 3
 POLICY = oracle.random_policies((), S, A)
@@ -34,6 +35,9 @@ def constructors(transitions, rewards, **options):
     yield jb.MDP.from_sparse(
         [scipy.sparse.csc_array(transitions[:, a]) for a in range(A)], rewards, **options
     )
+    blocks = [scipy.sparse.coo_array(transitions[:, a]) for a in range(A)]
+    prices = [scipy.sparse.csr_array(rewards[:, [a]].repeat(S, axis=1)) for a in range(A)]
+    yield jb.MDP.from_sparse(blocks, prices, **options)
     yield jb.MDP.from_transitions(*(column[shuffled] for column in columns), **options)
 
 
@@ -51,6 +55,44 @@ def test_every_constructor_gives_the_same_model(n_successors):
         assert type(mdp.structure).__name__ == (
             "SparseStructure" if n_successors else "DenseStructure"
         )
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(host, "_BLOCK", 50)
+    monkeypatch.setattr(host, "_FEW", 8)
+
+
+@pytest.mark.parametrize("n_successors", [2, None])
+def test_blocks_make_the_same_model_and_name_the_same_fault(n_successors, request):
+    transitions, rewards = oracle.random_arrays(S, A, n_successors)
+    transitions[5, 1] = 1 / S  # a long row
+    rewards[9, 2] = -np.inf
+    at_once = list(constructors(transitions, rewards, terminal=[3, 29]))
+    request.getfixturevalue("small_blocks")
+    by_blocks = constructors(transitions, rewards, terminal=[3, 29])
+    for models in zip(at_once, by_blocks, strict=True):
+        leaves = (jax.tree.leaves((mdp.operand, mdp.transitions())) for mdp in models)
+        assert all(map(np.array_equal, *leaves))
+    transitions[20, 1] /= 2
+    with pytest.raises(jb.InvalidInputError, match=r"state 20, action 1 sum to 0\.5"):
+        jb.MDP.from_dense(transitions, rewards)
+    with pytest.raises(jb.InvalidInputError, match=r"successors\[29, 0, 0\] is 30"):
+        jb.MDP.from_successors(np.arange(1, S + 1)[:, None, None], np.ones((S, 1, 1)), np.ones(S))
+
+
+def test_long_rows_are_added_within_the_roundings_claimed():
+    lengths = np.array([0, 3, 100_000, 0, 17, 0])
+    terms = np.full(lengths.sum(), 0.1)
+    sums = runs.Runs(runs.starts_of(lengths)).sums(terms)
+    assert_allclose(sums, 0.1 * lengths, rtol=runs.sum_roundings(100_000) * 2.0**-53)
+
+
+def test_sparse_rewards_for_each_transition():
+    transitions = scipy.sparse.csr_array([[0.25, 0.75], [0, 1], [1, 0], [0.5, 0.5]])
+    for rewards in (8 * transitions, scipy.sparse.coo_array([[2, 6], [99, 8], [8, 0], [4, 4]])):
+        found = jb.MDP.from_sparse(transitions, rewards).transitions()
+        assert found.reward.tolist() == [2, 6, 8, 8, 4, 4]
 
 
 def test_unavailable_actions_in_every_constructor():
@@ -100,15 +142,31 @@ def test_memory_follows_the_entries_when_one_row_is_long():
     )
 
 
-def test_the_model_does_not_share_memory_with_the_caller():
-    transitions, rewards = oracle.random_arrays(S, A)
-    rewards = rewards[..., None] + transitions
-    mdp = jb.MDP.from_dense(transitions, rewards)
-    before = [column.copy() for column in mdp.transitions()]
-    transitions[:], rewards[:] = 0, 0
-    assert all(map(np.array_equal, before, mdp.transitions()))
+def test_the_model_does_not_share_memory_with_the_caller(small_blocks):
+    def aligned(array):  # which JAX would take without a copy
+        return host.copy(np.asarray(array))
+
+    dense, by_pair = map(aligned, oracle.random_arrays(S, A))
+    successors = aligned(np.arange(S * A * 2, dtype=np.int32).reshape(S, A, 2) % S)
+    halves, prices, done = map(aligned, (0 * successors + 0.5, 1.0 + successors, successors == 1))
+    entries = (
+        halves.ravel(),
+        successors.ravel(),
+        aligned(np.arange(0, halves.size + 1, 2, np.int32)),
+    )
+    matrix, initial = scipy.sparse.csr_array(entries, (S * A, S)), aligned(np.full(S, 1 / S))
+    models = [
+        jb.MDP.from_dense(dense, dense),
+        jb.MDP.from_successors(successors, halves, prices, done=done, initial=initial),
+        jb.MDP.from_sparse(matrix, by_pair),
+    ]
+    held = [dense, by_pair, prices, done, initial, *entries]
+    for mdp in models:
+        own = jax.tree.leaves((mdp, mdp.operand, mdp.structure.__getstate__()))
+        theirs = [*held, *mdp.transitions()]
+        assert not any(np.may_share_memory(np.asarray(a), b) for a in own for b in theirs)
     with pytest.raises(AttributeError):
-        mdp.n_states = 3
+        models[0].n_states = 3
 
 
 def test_pickling_loses_nothing(x64):
@@ -154,6 +212,8 @@ P, R = oracle.random_arrays(3, 2)
         (lambda: jb.MDP.from_successors([[[0.5]]], [[[1]]], [0]), "whole number"),
         (lambda: jb.MDP.from_successors([[[0]]], [[[1]]], [0], done=[[[2]]]), "True or False"),
         (lambda: jb.MDP.from_sparse(scipy.sparse.eye(5, 3), R), r"expected \(S\*A, S\)"),
+        (lambda: jb.MDP.from_sparse([P[:, 0]], [R]), r"rewards\[0\] has shape \(3, 2\)"),
+        (lambda: jb.MDP.from_sparse([P[:, 0]], [P[:, 0]] * 2), "2 matrices for 1 actions"),
         (lambda: jb.MDP.from_sparse([], R), "list of A matrices"),
         (lambda: jb.MDP.from_transitions([0], [0], [0, 0], [1], [0]), "next_state has shape"),
         (lambda: jb.MDP.from_transitions([0], [2 * 10**9], [2 * 10**9], [1], [0]), "without gaps"),

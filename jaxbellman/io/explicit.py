@@ -15,9 +15,10 @@ from jaxbellman.errors import InvalidInputError
 from jaxbellman.io import listing
 from jaxbellman.io.explicit_labels import read_labels
 from jaxbellman.io.paths import AnyPath, naming, open_text, quote
-from jaxbellman.io.sheet import Cells, Sheet, find, occurs, pc
-from jaxbellman.model.building import Options
+from jaxbellman.io.sheet import Cells, Sheet, find, pc
 from jaxbellman.model.mdp import MDP, Transitions
+from jaxbellman.model.options import Options
+from jaxbellman.numerics.host import occurs
 
 _MOST_UNLISTED_STATES = 100_000  # beyond those that the rows could mention
 _COUNT = "[0-9]{1,18}"

@@ -8,8 +8,8 @@ from jaxbellman import inputs
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io import explicit, gymnasium_json, npz, transition_table
 from jaxbellman.io.paths import TABLE_SUFFIXES, AnyPath, naming, read_by_suffix, replacing
-from jaxbellman.model.building import Options
 from jaxbellman.model.mdp import MDP, tables_of
+from jaxbellman.model.options import Options
 from jaxbellman.numerics.arrays import has_tracer
 
 _READERS: dict[str, Callable[..., MDP]] = dict.fromkeys(TABLE_SUFFIXES, transition_table.read) | {

@@ -16,8 +16,8 @@ from jaxbellman.errors import InvalidInputError
 from jaxbellman.io import listing
 from jaxbellman.io.paths import open_text, quote
 from jaxbellman.io.sheet import Cells, Sheet, cells_of, trim
-from jaxbellman.model.building import Options
 from jaxbellman.model.mdp import MDP
+from jaxbellman.model.options import Options
 
 _TABLE, _INITIAL = "P", "initial_state_distrib"  # the attributes of Gymnasium's environments
 _FIELDS = ("probability", "next_state", "reward", "done")

@@ -8,11 +8,12 @@ import numpy as np
 
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io.paths import quote, suggest
-from jaxbellman.io.sheet import Cells, Sheet, as_text, cells_of, number_labels, occurs, pc, trim
+from jaxbellman.io.sheet import Cells, Sheet, as_text, cells_of, number_labels, pc, trim
 from jaxbellman.model import arguments
-from jaxbellman.model.building import Options
 from jaxbellman.model.mdp import MDP, Transitions
+from jaxbellman.model.options import Options
 from jaxbellman.model.tables import is_stochastic, row_tolerance
+from jaxbellman.numerics.host import occurs
 
 COLUMNS = ("state", "action", "next_state", "probability", "reward")
 INITIAL = "initial_probability"

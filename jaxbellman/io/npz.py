@@ -12,8 +12,8 @@ from jaxbellman.errors import InvalidInputError
 from jaxbellman.io.arrays import Archive, open_npz
 from jaxbellman.io.listing import read_terminal
 from jaxbellman.model import arguments
-from jaxbellman.model.building import Options
 from jaxbellman.model.mdp import MDP
+from jaxbellman.model.options import Options
 
 VERSION = 1
 _VERSION_KEY = "jaxbellman_version"
@@ -103,11 +103,12 @@ def _read_own(archive: Archive, given: Options) -> MDP:
     next_states = arguments.indices("next_states", archive["next_states"], n_states)
     for name, column in (("probabilities", probabilities), ("next_states", next_states)):
         arguments.require_shape(name, column, (int(counts.sum()),))
+    if rewards.ndim == 2 or not counts.any():
+        starts = np.pad(counts.cumsum(dtype=np.int32), (1, 0))
+        entries = probabilities.astype(np.float64, copy=False), next_states, starts
+        matrix = scipy.sparse.csr_array(entries, (counts.size, n_states))
+        return MDP.from_sparse(matrix, rewards if counts.any() else np.zeros(n_states), **options)
     pairs = np.repeat(np.arange(counts.size, dtype=np.int32), counts.ravel())
-    if rewards.ndim == 2 or not len(pairs):
-        entries = (probabilities.astype(np.float64, copy=False), (pairs, next_states))
-        matrix = scipy.sparse.coo_array(entries, shape=(counts.size, n_states))
-        return MDP.from_sparse(matrix, rewards if len(pairs) else np.zeros(n_states), **options)
     return MDP.from_transitions(
         pairs // n_actions,
         pairs % n_actions,

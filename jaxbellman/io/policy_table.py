@@ -11,11 +11,12 @@ from jaxbellman import inputs
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io.delimited import read_sheet
 from jaxbellman.io.paths import quote, suggest
-from jaxbellman.io.sheet import Cells, Labels, Sheet, find, number_labels, number_names, occurs
+from jaxbellman.io.sheet import Cells, Labels, Sheet, find, number_labels, number_names
 from jaxbellman.model import arguments
 from jaxbellman.model.mdp import MDP
 from jaxbellman.model.tables import is_stochastic, row_tolerance
 from jaxbellman.numerics import memory
+from jaxbellman.numerics.host import occurs
 from jaxbellman.policies import one_hot
 
 _COLUMNS = ("policy", "state", "action", "probability")

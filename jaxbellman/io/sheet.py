@@ -14,6 +14,7 @@ import pyarrow.compute
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io.paths import quote
 from jaxbellman.numerics import threads
+from jaxbellman.numerics.host import occurs
 
 pc: Any = pyarrow.compute  # its functions are made at import, out of a type checker's sight
 Cells = Any  # an Arrow array of strings, chunked or not
@@ -121,12 +122,6 @@ def number_names(cells: Cells) -> Labels:
 def find(keys: Any, among: Any) -> np.ndarray:
     """Where each key first is, or -1."""
     return np.asarray(pc.index_in(keys, pa.array(among)).fill_null(-1))
-
-
-def occurs(indices: np.ndarray, size: int) -> np.ndarray:
-    mask = np.zeros(size, bool)
-    mask[indices] = True
-    return mask
 
 
 def is_empty(cells: Cells) -> np.ndarray:

@@ -10,8 +10,8 @@ import pyarrow.csv
 from jaxbellman.io import listing
 from jaxbellman.io.delimited import read_sheet
 from jaxbellman.io.listing import COLUMNS, INITIAL
-from jaxbellman.model.building import Options
 from jaxbellman.model.mdp import MDP
+from jaxbellman.model.options import Options
 
 
 def read(

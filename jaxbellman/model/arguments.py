@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbellman.errors import InvalidInputError
+from jaxbellman.numerics import host
 from jaxbellman.numerics.arrays import AnyArray, has_tracer
 
 
@@ -50,18 +51,23 @@ def concrete(name: str, given: Any) -> np.ndarray:
 def indices(name: str, given: Any, limit: int) -> np.ndarray:
     """Whole numbers from 0 to `limit - 1`."""
     array = concrete(name, given)
-    wrong = (array < 0) | (array >= np.int64(limit))
-    if array.dtype.kind == "f":
-        wrong |= array != np.floor(array)
-    refuse_any(wrong, name, array, f"it must be a whole number from 0 to {limit - 1}")
-    return array.astype(np.int32)
+
+    def narrow(part: np.ndarray) -> np.ndarray:
+        is_whole = part.dtype.kind in "biu" or (part == np.floor(part)).all()
+        if not (is_whole and part.min(initial=0) >= 0 and part.max(initial=0) < np.int64(limit)):
+            wrong = (array < 0) | (array >= np.int64(limit)) | (array != np.floor(array))
+            refuse_any(wrong, name, array, f"it must be a whole number from 0 to {limit - 1}")
+        return part.astype(np.int32, order="C")
+
+    return host.map_rows(narrow, array)
 
 
 def flags(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
     array = concrete(name, given)
     require_shape(name, array, shape)
-    refuse_any((array != 0) & (array != 1), name, array, "it must be True or False")
-    return array.astype(bool)
+    if array.dtype != bool:
+        refuse_any((array != 0) & (array != 1), name, array, "it must be True or False")
+    return host.copy(array, bool)
 
 
 def count(name: str, given: Any, least: int = 1) -> int:

@@ -8,8 +8,8 @@ import numpy as np
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.model.arguments import first, refuse_any, subscript
 from jaxbellman.model.structure import Structure
-from jaxbellman.model.tables import is_stochastic, row_tolerance
-from jaxbellman.numerics.arrays import AnyArray
+from jaxbellman.model.tables import Tables, is_stochastic, row_tolerance
+from jaxbellman.numerics.arrays import AnyArray, has_tracer
 
 
 def assert_stochastic(
@@ -26,20 +26,33 @@ def assert_stochastic(
         ) from None
 
 
-def check_initial(structure: Structure, initial: np.ndarray) -> None:
-    refuse_any(~(initial >= 0), "initial", initial, "a probability must be at least 0")
-    assert_stochastic(
-        np.asarray(initial.sum()), structure.tolerance, lambda _: "the initial probabilities"
-    )
-
-
-def check_every_state_acts(structure: Structure) -> None:
+def check_model(
+    structure: Structure, probabilities: AnyArray, rewards: AnyArray, initial: AnyArray
+) -> None:
+    """Refuse whatever is concrete and wrong. The arrays are float64."""
     stuck = ~structure.available.any(axis=1) & ~structure.terminal
     if stuck.any():
         raise InvalidInputError(
             f"{structure.place(*first(stuck))} has no available action. Give it a transition, or "
             "list it in terminal= if the episode ends there."
         )
+    structure.check(probabilities, rewards)
+    if not has_tracer(initial):
+        refuse_any(~(initial >= 0), "initial", initial, "a probability must be at least 0")
+        assert_stochastic(
+            np.asarray(initial.sum()), structure.tolerance, lambda _: "the initial probabilities"
+        )
+
+
+def assert_valid(structure: Structure, tables: Tables, *leaves: np.ndarray) -> None:
+    """Assert that P is stochastic, and the rest, as tabulating found. Only a fault is searched."""
+    try:
+        chex.assert_equal(
+            bool(tables.valid & (tables.available == structure.available).all()), True
+        )
+    except AssertionError:
+        check_model(structure, *(np.asarray(leaf, np.float64) for leaf in leaves))
+        raise InvalidInputError("a row of probabilities does not sum to 1") from None
 
 
 def check_policy(

@@ -10,11 +10,12 @@ from jaxtyping import Float
 from jaxbellman.model.chains import ChainForm, MatrixForm, MixedForm
 from jaxbellman.model.flows import DenseFlowForm
 from jaxbellman.model.graph import Graph
-from jaxbellman.model.listed import ListedStructure
+from jaxbellman.model.listed import Grouping, ListedStructure
 from jaxbellman.numerics.arrays import AnyArray, namespace, pytree, total, total_roundings
 from jaxbellman.numerics.blocked import blocked_product, blocked_roundings
 
 _MOST_STATES_WITH_GRAPH = 128
+_GROUP = 32
 
 
 @pytree
@@ -48,10 +49,18 @@ class DenseStructure(ListedStructure):
     """Every state is an outcome of every pair."""
 
     def sum_outcomes(self, per_outcome: AnyArray) -> AnyArray:
+        if namespace(per_outcome) is np and self.n_states > _GROUP:
+            # The first level of `total`, for which NumPy's own sum is 4x slower.
+            whole, rest = np.split(per_outcome, [self.n_states // _GROUP * _GROUP], axis=2)
+            groups = np.einsum("sagk->sag", whole.reshape(*whole.shape[:2], -1, _GROUP))
+            per_outcome = np.dstack([groups, rest.sum(axis=2)])
         return total(per_outcome, axis=2)
 
     def spread(self, per_pair: AnyArray) -> AnyArray:
         return per_pair[..., None]
+
+    def block(self, states: slice) -> tuple[Grouping, slice]:
+        return self, states
 
     def locate(self, outcomes: AnyArray) -> tuple[AnyArray, ...]:
         pairs, next_states = divmod(outcomes, self.n_states)

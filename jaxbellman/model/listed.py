@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,26 +13,38 @@ from jaxbellman.model import checks
 from jaxbellman.model.arguments import first
 from jaxbellman.model.structure import PairMatrix, Sampler, Step, Storage, Structure, Transitions
 from jaxbellman.model.tables import Tables, is_stochastic
-from jaxbellman.numerics.arrays import AnyArray, constant, has_tracer, namespace
+from jaxbellman.numerics import host
+from jaxbellman.numerics.arrays import AnyArray, constant, has_tracer, namespace, total
 from jaxbellman.numerics.choosing import Chooser
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class ListedStructure(Structure):
-    """Rewards are per pair, [S, A], or per outcome, like the probabilities."""
+class Grouping(abc.ABC):
+    """Which outcomes belong to which pair."""
 
     @abc.abstractmethod
     def sum_outcomes(self, per_outcome: AnyArray) -> AnyArray:
         """Sums [S, A] over the outcomes of each pair."""
 
+    @abc.abstractmethod
+    def spread(self, per_pair: AnyArray) -> AnyArray:
+        """Give each outcome the number of its pair."""
+
+
+class _Rows(NamedTuple):
+    probabilities: AnyArray
+    expected: AnyArray  # rewards
+    magnitudes: AnyArray
+    valid: AnyArray
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ListedStructure(Structure, Grouping):
+    """Rewards are per pair, [S, A], or per outcome, like the probabilities."""
+
     @property
     @abc.abstractmethod
     def sum_roundings(self) -> int:
         """The most roundings that one term of `sum_outcomes` meets."""
-
-    @abc.abstractmethod
-    def spread(self, per_pair: AnyArray) -> AnyArray:
-        """Give each outcome the number of its pair."""
 
     @abc.abstractmethod
     def locate(self, outcomes: AnyArray) -> tuple[AnyArray, ...]:
@@ -45,57 +58,97 @@ class ListedStructure(Structure):
     def store(self, probabilities: AnyArray) -> Storage:
         """Arrange the outcomes' probabilities for fast products."""
 
+    @abc.abstractmethod
+    def block(self, states: slice) -> tuple[Grouping, slice]:
+        """How the outcomes of these states are grouped, on the host, and where they lie."""
+
     def tabulate(self, probabilities: AnyArray, rewards: AnyArray, initial: AnyArray) -> Tables:
         xp = namespace(probabilities, rewards, initial)
-        probabilities, rewards, initial = (
-            xp.asarray(array, dtype=xp.float64) for array in (probabilities, rewards, initial)
-        )
         per_pair = rewards.ndim == 2
-        available = self.available & ~xp.isneginf(rewards) if per_pair else self.available
-        probabilities = xp.where(self.spread(available), probabilities, 0)
-        sums = self.sum_outcomes(probabilities)
-        matters = available if per_pair else probabilities != 0
+        available = self.available & (rewards != -np.inf) if per_pair else self.available
+        if xp is np:
+            rows = self._normalise_by_blocks(available, probabilities, rewards)
+        else:
+            rows = self._normalise(self, available, jnp.asarray(probabilities), rewards)
+        initial = xp.asarray(initial, dtype=xp.float64)
         valid = (
-            xp.all(probabilities >= 0)
-            & xp.all(is_stochastic(sums, self.tolerance) | ~available)
-            & xp.all(xp.isfinite(rewards) | ~matters)
-            & xp.all(available.any(axis=1) | self.terminal)
+            rows.valid
+            & xp.all((total(available, axis=1) != 0) | self.terminal)
             & xp.all(initial >= 0)
             & is_stochastic(initial.sum(), self.tolerance)
         )
-
-        # Rounding is no parameter, but weights under normalize=True are differentiated in full.
-        divisor = constant if self.tolerance < np.inf else lambda sums: sums
-        probabilities = probabilities / self.spread(divisor(xp.where(sums > 0, sums, 1)))
-        initial = initial / divisor(initial.sum())
-        rewards = xp.where(xp.isfinite(rewards), rewards, 0)
-        if per_pair:
-            expected = xp.where(available, rewards, 0)
-            magnitudes = abs(expected)
-        else:
-            expected = self.sum_outcomes(probabilities * rewards)
-            magnitudes = self.sum_outcomes(probabilities * abs(rewards))
         return Tables(
-            storage=self.store(probabilities),
-            rewards=expected,
-            magnitudes=magnitudes,
-            row_sums=self.sum_outcomes(probabilities),
+            storage=self.store(rows.probabilities),
+            rewards=rows.expected,
+            magnitudes=rows.magnitudes,
+            row_sums=xp.asarray(available),  # each row has just been divided by its sum
             available=xp.asarray(available),
             live=xp.asarray(~self.terminal),
-            initial=initial,
+            initial=initial / self._divisor(initial.sum()),
             valid=xp.asarray(valid),
             roundings=self.sum_roundings * (1 if per_pair else 2) + 2,
             can_end=self.can_end,
         )
 
+    def _normalise(
+        self, group: Grouping, available: AnyArray, probabilities: AnyArray, rewards: AnyArray
+    ) -> _Rows:
+        """Of all states in JAX, or of a block of them in NumPy."""
+        xp, per_pair = namespace(probabilities), rewards.ndim == 2
+        probabilities, rewards = (xp.asarray(a, dtype=xp.float64) for a in (probabilities, rewards))
+        if not _surely(available):
+            probabilities = xp.where(group.spread(available), probabilities, 0)
+            rewards = xp.where(available, rewards, 0) if per_pair else rewards
+        sums = group.sum_outcomes(probabilities)
+        adds_up = is_stochastic(sums, self.tolerance) | ~available
+        valid = xp.all(probabilities >= 0) & xp.all(adds_up)
+        probabilities = probabilities / group.spread(self._divisor(sums))
+
+        if not _surely(finite := xp.isfinite(rewards)):
+            valid &= xp.all(finite if per_pair else finite | (probabilities == 0))
+            rewards = xp.where(finite, rewards, 0)
+        if per_pair:
+            return _Rows(probabilities, rewards, abs(rewards), valid)
+        paid = probabilities * rewards
+        expected, magnitudes = group.sum_outcomes(paid), group.sum_outcomes(abs(paid))
+        return _Rows(probabilities, expected, magnitudes, valid)
+
+    def _normalise_by_blocks(
+        self, available: np.ndarray, probabilities: np.ndarray, rewards: np.ndarray
+    ) -> _Rows:
+        normalised = host.empty(probabilities.shape)
+        expected, magnitudes = host.empty(available.shape), host.empty(available.shape)
+        valid = np.empty(self.n_states, bool)
+
+        @np.errstate(all="ignore")  # a thread does not inherit this
+        def fill(states: slice) -> None:
+            group, outcomes = self.block(states)
+            given = probabilities[outcomes], rewards[states if rewards.ndim == 2 else outcomes]
+            normalised[outcomes], expected[states], magnitudes[states], valid[states] = (
+                self._normalise(group, available[states], *given)
+            )
+
+        host.for_blocks(fill, self.n_states, probabilities.size)
+        return _Rows(normalised, expected, magnitudes, valid.all())
+
+    def _divisor(self, sums: AnyArray) -> AnyArray:
+        """Rounding is no parameter, but weights under normalize=True are differentiated in full."""
+        sums = namespace(sums).where(sums > 0, sums, 1)
+        return constant(sums) if self.tolerance < np.inf else sums
+
     def tidy(self, tables: Tables, rewards: AnyArray) -> tuple[AnyArray, AnyArray]:
-        return tables.storage.listing()[0], tables.rewards if rewards.ndim == 2 else rewards.copy()
+        kept = tables.rewards if rewards.ndim == 2 else host.copy(rewards, np.float64)
+        return tables.storage.listing()[0], kept
 
     def transitions(self, probabilities: np.ndarray, rewards: np.ndarray) -> Transitions:
-        outcomes = np.flatnonzero(probabilities)
-        state, action, next_state, done = self.locate(outcomes)
-        reward = rewards[state, action] if rewards.ndim == 2 else rewards.flat[outcomes]
-        return Transitions(state, action, next_state, probabilities.flat[outcomes], reward, done)
+        def describe(outcomes: np.ndarray) -> Transitions:
+            state, action, next_state, done = self.locate(outcomes)
+            chance = probabilities.take(outcomes)
+            paid = rewards.take(state * self.n_actions + action if rewards.ndim == 2 else outcomes)
+            return Transitions(state, action, next_state, chance, paid, done)
+
+        probabilities, rewards = map(np.ascontiguousarray, (probabilities, rewards))
+        return Transitions(*host.map_rows(describe, np.flatnonzero(probabilities != 0)))
 
     def pair_matrix(self, *listing: np.ndarray) -> PairMatrix:
         probabilities = listing[0].ravel()
@@ -164,3 +217,8 @@ class ListedStructure(Structure):
                 f"the {name} of {self.place(state, action)}, next {self.place(next_state)} "
                 f"is {array.flat[outcome]}; it must be {rule}"
             )
+
+
+def _surely(flags: AnyArray) -> bool:
+    """Whether they are known to be all true, so that masking by them can be skipped."""
+    return isinstance(flags, np.ndarray) and bool(flags.all())

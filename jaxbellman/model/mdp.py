@@ -13,11 +13,12 @@ from jaxtyping import Bool, Float
 
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.model import arguments, building, checks, survey
-from jaxbellman.model.building import Options, Parts
+from jaxbellman.model.building import Parts
 from jaxbellman.model.function import Dynamics, StepFunction
+from jaxbellman.model.options import Options
 from jaxbellman.model.structure import Structure, Transitions
 from jaxbellman.model.tables import Tables
-from jaxbellman.numerics import float64
+from jaxbellman.numerics import float64, host
 from jaxbellman.numerics.arrays import AnyArray, has_tracer, pytree, static
 
 
@@ -61,7 +62,10 @@ class MDP:
 
     @staticmethod
     def from_sparse(transitions: Any, rewards: Any, **options: Unpack[Options]) -> MDP:
-        """From a SciPy matrix whose row s * A + a is P[s, a], or a list of A matrices (S, S)."""
+        """From a SciPy matrix whose row s * A + a is P[s, a], or a list of A matrices (S, S).
+
+        `rewards` is [S], [S, A] or matrices like `transitions`.
+        """
         return _finish(building.from_sparse(transitions, rewards, options))
 
     @staticmethod
@@ -148,7 +152,7 @@ class MDP:
         if has_tracer(leaves):
             return dataclasses.replace(self)
         # Reached by a model that was mapped over as a pytree, so it is checked afresh.
-        return _finish(Parts(self.structure, *map(np.asarray, leaves))).operand
+        return _finish(Parts(self.structure, *(np.asarray(x, float) for x in leaves))).operand
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling a float64 JAX array truncates it when x64 is off.
@@ -177,7 +181,8 @@ def stack(models: Sequence[MDP]) -> MDP:
                 f"model {index} differs in structure from model 0: the same outcomes must be "
                 "possible, with the same terminal states, available actions and reward shape"
             )
-    return float64.to_device(jax.tree.map(lambda *leaves: np.stack(leaves), *models))
+    by_leaf = zip(*(map(np.asarray, jax.tree.leaves(model)) for model in models), strict=True)
+    return _restore(models[0].structure, *(host.stack(*leaves) for leaves in by_leaf))
 
 
 def _restore(structure: Structure, *leaves: AnyArray) -> MDP:
@@ -188,18 +193,17 @@ def _restore(structure: Structure, *leaves: AnyArray) -> MDP:
 def _finish(parts: Parts) -> MDP:
     """Check whatever is concrete. If all of it is, normalise it and keep its tables."""
     structure, *leaves = parts
-    leaves = [leaf if has_tracer(leaf) else np.asarray(leaf, np.float64) for leaf in leaves]
-    probabilities, rewards, initial = leaves
-    if initial.shape != (structure.n_states,):
+    if parts.initial.shape != (structure.n_states,):
         raise InvalidInputError("this is a stack of models: evaluate it under jax.vmap")
-    checks.check_every_state_acts(structure)
-    structure.check(probabilities, rewards)
-    if not has_tracer(initial):
-        checks.check_initial(structure, initial)
     if has_tracer(leaves):
         # Copies, because a device may share memory with an array that the caller still holds.
-        return _restore(structure, *(leaf if has_tracer(leaf) else leaf.copy() for leaf in leaves))
-    tables = float64.to_device(structure.tabulate(*leaves))
-    mdp = _restore(structure, *structure.tidy(tables, rewards), tables.initial)
+        leaves = [leaf if has_tracer(leaf) else host.copy(leaf, np.float64) for leaf in leaves]
+        checks.check_model(structure, *leaves)
+        return _restore(structure, *leaves)
+    with np.errstate(all="ignore"):  # what would warn is refused next
+        tables = structure.tabulate(*leaves)
+    checks.assert_valid(structure, tables, *leaves)
+    tables = float64.to_device(tables)
+    mdp = _restore(structure, *structure.tidy(tables, parts.rewards), tables.initial)
     vars(mdp)["operand"] = tables
     return mdp

@@ -9,7 +9,8 @@ from jaxtyping import Bool, Float, Int
 from jaxbellman.model.chains import ChainForm, EdgeForm, MixedForm, SelectedForm
 from jaxbellman.model.flows import SparseFlowForm
 from jaxbellman.model.graph import Graph
-from jaxbellman.model.listed import ListedStructure
+from jaxbellman.model.listed import Grouping, ListedStructure
+from jaxbellman.numerics import runs
 from jaxbellman.numerics.arrays import AnyArray, namespace, pytree, static, take, total
 from jaxbellman.numerics.sparse_rows import Pattern, SparseRows
 
@@ -53,13 +54,32 @@ class SparseStorage:
         return self.rows.roundings
 
 
+@dataclasses.dataclass(frozen=True)
+class _Block(Grouping):
+    """On the host, where it is quicker than the padded rows."""
+
+    by_pair: runs.Runs
+    n_actions: int
+
+    def sum_outcomes(self, per_outcome: np.ndarray) -> np.ndarray:
+        return self.by_pair.sums(per_outcome).reshape(-1, self.n_actions)
+
+    def spread(self, per_pair: np.ndarray) -> np.ndarray:
+        return per_pair.take(self.by_pair.owners)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SparseStructure(ListedStructure):
     """Outcomes are ordered by pair. Two of one pair may lead to the same state."""
 
-    pairs: Int[np.ndarray, "N"]  # state * n_actions + action
+    starts: Int[np.ndarray, "S*A+1"]  # of each pair's outcomes, and their end
     next_states: Int[np.ndarray, "N"]
     done: Bool[np.ndarray, "N"]
+
+    @functools.cached_property
+    def pairs(self) -> Int[np.ndarray, "N"]:
+        """state * n_actions + action"""
+        return np.arange(self.available.size, dtype=np.int32).repeat(self.outcome_counts())
 
     @functools.cached_property
     def pattern(self) -> Pattern:
@@ -71,6 +91,10 @@ class SparseStructure(ListedStructure):
     def spread(self, per_pair: AnyArray) -> AnyArray:
         return take(per_pair.reshape(-1), self.pairs)
 
+    def block(self, states: slice) -> tuple[Grouping, slice]:
+        starts = self.starts[states.start * self.n_actions : states.stop * self.n_actions + 1]
+        return _Block(runs.Runs(starts - starts[0]), self.n_actions), slice(starts[0], starts[-1])
+
     def locate(self, outcomes: AnyArray) -> tuple[AnyArray, ...]:
         pairs, next_states, done = (
             take(column, outcomes) for column in (self.pairs, self.next_states, self.done)
@@ -78,10 +102,11 @@ class SparseStructure(ListedStructure):
         return *divmod(pairs, self.n_actions), next_states, done
 
     def outcome_counts(self) -> np.ndarray:
-        return np.bincount(self.pairs, minlength=self.available.size)
+        return np.diff(self.starts)
 
     def store(self, probabilities: AnyArray) -> SparseStorage:
-        continuing = namespace(probabilities).where(self.done, 0, probabilities)
+        xp = namespace(probabilities)
+        continuing = xp.where(self.done, 0, probabilities) if self.done.any() else probabilities
         return SparseStorage(probabilities, self.pattern.fill(continuing), self.n_actions)
 
     def mixed_form(self) -> ChainForm:
@@ -115,7 +140,8 @@ class SparseStructure(ListedStructure):
 
     @property
     def sum_roundings(self) -> int:
-        return self.pattern.roundings
+        longest = self.outcome_counts().max() if self.pattern.spill else self.pattern.width
+        return max(self.pattern.roundings, runs.sum_roundings(int(longest)))
 
     @property
     def can_end(self) -> bool:

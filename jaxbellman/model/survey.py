@@ -6,12 +6,14 @@ import numpy as np
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.model import building, checks
 from jaxbellman.model.arguments import first
-from jaxbellman.model.building import Options, Parts
+from jaxbellman.model.building import Parts
 from jaxbellman.model.function import Dynamics, FunctionStructure
+from jaxbellman.model.options import Options, read_options
 from jaxbellman.numerics import memory
 from jaxbellman.numerics.arrays import AnyArray, has_tracer, total
 
 MOST_STORED = 20_000_000  # outcomes
+_MOST_AT_ONCE = 4_000_000  # above this, fresh memory for every operation costs more than compiling
 _BYTES_PER_STORED = 100  # while they are being stored
 
 
@@ -21,22 +23,30 @@ def from_function(dynamics: Dynamics, options: Options) -> Parts:
             parts = dynamics.of_states(0, count)
         return [part if has_tracer(part) else np.asarray(part) for part in parts]
 
-    if dynamics.size > MOST_STORED and not has_tracer(outcomes(1)):
+    by_blocks = dynamics.size > min(_MOST_AT_ONCE, MOST_STORED) and not has_tracer(outcomes(1))
+    if by_blocks and dynamics.size > MOST_STORED:
         return _survey(dynamics, options)
     memory.require(
         _BYTES_PER_STORED * dynamics.size,
         f"Storing {dynamics.size:,} outcomes",
         "They are stored whenever step uses traced values.",
     )
-    next_states, probabilities, rewards, done = outcomes(dynamics.n_states)
-    return building.from_successors(next_states, probabilities, rewards, done, options)
+    next_states, chances, pays, done = _join(dynamics) if by_blocks else outcomes(dynamics.n_states)
+    return building.from_successors(next_states, chances, pays, done, options)
+
+
+def _join(dynamics: Dynamics) -> list[np.ndarray]:
+    wholes: list[np.ndarray] = []
+    for states, block in dynamics.blocks():
+        wholes = wholes or [np.empty((dynamics.n_states, *p.shape[1:]), p.dtype) for p in block]
+        for whole, part in zip(wholes, block, strict=True):
+            whole[states] = part
+    return wholes
 
 
 def _survey(dynamics: Dynamics, options: Options) -> Parts:
     """Check every outcome once, and keep only what belongs to each pair."""
-    fields, initial = building.read_options(
-        dynamics.n_states, dynamics.n_actions, np.float64, options
-    )
+    fields, initial = read_options(dynamics.n_states, dynamics.n_actions, np.float64, options)
     available, has_done = fields["available"], False
     incoming = np.zeros(dynamics.n_states, np.int32)
     rewards, magnitudes = np.zeros(available.shape), np.zeros(available.shape)
@@ -60,6 +70,7 @@ def _survey(dynamics: Dynamics, options: Options) -> Parts:
     structure = FunctionStructure(
         **fields, dynamics=dynamics, has_done=has_done, most_incoming=int(incoming.max())
     )
+    checks.check_model(structure, magnitudes, rewards, initial)
     return Parts(structure, magnitudes, rewards, initial)
 
 

@@ -7,12 +7,14 @@ sum is long enough to gather much rounding error.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
+from jaxbellman.numerics import host
 from jaxbellman.numerics.arrays import (
     AnyArray,
     add_at,
@@ -103,10 +105,8 @@ class Pattern(_Padded):
     def of(lengths: np.ndarray, columns: np.ndarray, entries: np.ndarray | None = None) -> Pattern:
         """Lay out entries that are listed row by row, with `lengths[i]` of them in row i."""
         width, piece_width = _cheapest_widths(lengths)
-        if entries is None:
-            if (lengths == width).all():
-                return Pattern(columns.astype(np.int32, copy=False).reshape(-1, width), None)
-            entries = np.arange(len(columns), dtype=np.int32)
+        if entries is None and (lengths == width).all():
+            return Pattern(columns.astype(np.int32, copy=False).reshape(-1, width), None)
         starts = np.cumsum(lengths) - lengths
         head = _padded(starts, lengths, width, columns, entries)
         if lengths.max(initial=0) <= width:
@@ -125,7 +125,9 @@ class Pattern(_Padded):
         """The matrix whose entry e is `values[e]`."""
         if self.entries is None:
             return SparseRows(self.columns, values.reshape(*self.columns.shape, *values.shape[1:]))
-        weights = take_or_zero(values, self.entries)
+        gather = functools.partial(take_or_zero, values)
+        on_host = namespace(values, self.entries) is np
+        weights = host.map_rows(gather, self.entries) if on_host else gather(self.entries)
         if self.spill is None:
             return SparseRows(self.columns, weights)
         rows, pieces, add_pieces = self.spill
@@ -160,18 +162,25 @@ def _cheapest_widths(lengths: np.ndarray) -> tuple[int, int]:
 
 
 def _padded(
-    starts: np.ndarray, lengths: np.ndarray, width: int, columns: np.ndarray, entries: np.ndarray
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    width: int,
+    columns: np.ndarray,
+    entries: np.ndarray | None,
 ) -> Pattern:
     shape = (len(starts), width)
     if len(columns) == 0:
         return Pattern(np.zeros(shape, np.int32), np.full(shape, -1, np.int32))
-    slots = np.arange(width, dtype=np.int32)
-    # Padding repeats the row's last column, which is already in the cache.
-    last = np.maximum(lengths - 1, 0).astype(np.int32)
-    positions = starts.astype(np.int32)[:, None] + np.minimum(slots, last[:, None])
-    return Pattern(
-        columns.take(positions, mode="clip").astype(np.int32, copy=False),
-        np.where(slots < lengths[:, None], entries.take(positions, mode="clip"), -1).astype(
-            np.int32, copy=False
-        ),
-    )
+    # For a row of each length. Padding repeats its last column, which is already in the cache.
+    length, slot = np.indices((width + 1, width), np.int32)
+    offsets, padding = np.minimum(slot, np.maximum(length - 1, 0)), -np.int32(slot >= length)
+
+    def pad(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, ...]:
+        positions = starts[:, None] + offsets.take(lengths, axis=0, mode="clip")
+        listed = positions if entries is None else entries.take(positions, mode="clip")
+        return (
+            columns.take(positions, mode="clip").astype(np.int32, copy=False),
+            listed.astype(np.int32, copy=False) | padding.take(lengths, axis=0, mode="clip"),
+        )
+
+    return Pattern(*host.map_rows(pad, starts, lengths))

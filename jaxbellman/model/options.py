@@ -1,0 +1,81 @@
+"""The options that every constructor of a model takes."""
+
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+
+from jaxbellman.errors import InvalidInputError
+from jaxbellman.model import arguments
+from jaxbellman.model.tables import row_tolerance
+from jaxbellman.numerics import host, memory
+from jaxbellman.numerics.arrays import AnyArray, has_tracer
+
+MOST_ENTRIES = 2**31 - 1  # of pairs, and of outcomes: indices have 32 bits
+_BYTES_PER_PAIR = 100
+
+
+class Options(TypedDict, total=False):
+    terminal: Any  # state indices or a mask [S]
+    available: Any  # a mask [S, A]
+    initial: Any  # a distribution [S]; uniform by default
+    normalize: bool  # rescale rows, whatever their sums
+    state_names: Sequence[str] | None
+    action_names: Sequence[str] | None
+
+
+def read_options(
+    n_states: int, n_actions: int, dtype: Any, options: Options
+) -> tuple[dict[str, Any], AnyArray]:
+    """The fields that every `Structure` has, and the initial distribution."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    size = f"A model with {n_states:,} states and {n_actions:,} actions"
+    advice = "States and actions must be numbered from 0 without gaps."
+    if n_states * n_actions > MOST_ENTRIES:
+        raise InvalidInputError(f"{size} has more than {MOST_ENTRIES:,} pairs. {advice}")
+    memory.require(_BYTES_PER_PAIR * n_states * n_actions, size, advice)
+
+    terminal = _read_terminal(options.get("terminal"), n_states)
+    available = np.repeat(~terminal[:, None], n_actions, axis=1)
+    if (given := options.get("available")) is not None:
+        available &= arguments.flags("available", given, available.shape)
+    given = options.get("initial")
+    initial = arguments.host_numbers(
+        "initial", np.full(n_states, 1 / n_states) if given is None else given
+    )
+    arguments.require_shape("initial", initial, (n_states,))
+    tolerance = max(row_tolerance(dtype), row_tolerance(initial.dtype))
+    fields = {
+        "terminal": terminal,
+        "available": available,
+        "tolerance": np.inf if options.get("normalize") else tolerance,
+        "state_names": _read_names("state_names", options.get("state_names"), n_states),
+        "action_names": _read_names("action_names", options.get("action_names"), n_actions),
+    }
+    return fields, initial if has_tracer(initial) else initial.astype(np.float64, copy=False)
+
+
+def _read_terminal(given: Any, n_states: int) -> np.ndarray:
+    if given is None:
+        return np.zeros(n_states, bool)
+    terminal = arguments.concrete("terminal", sorted(given) if isinstance(given, set) else given)
+    if terminal.dtype == bool:
+        return arguments.flags("terminal", terminal, (n_states,))
+    if terminal.shape == (n_states,) and n_states > 1 and np.isin(terminal, (0, 1)).all():
+        raise InvalidInputError(
+            f"terminal holds {n_states} zeros and ones, which could be a mask or state indices. "
+            "Give a mask as booleans, or list each terminal state once."
+        )
+    return host.occurs(arguments.indices("terminal", terminal, n_states), n_states)
+
+
+def _read_names(name: str, given: Sequence[str] | None, size: int) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    names = tuple(map(str, given))
+    if len(names) != size or len(set(names)) != size:
+        raise InvalidInputError(
+            f"{name} has {len(names)} names, {len(set(names))} of them distinct; expected {size}"
+        )
+    return names
