@@ -12,7 +12,7 @@ from jaxbellman import inputs
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.model import arguments
 from jaxbellman.model.mdp import MDP
-from jaxbellman.numerics import float64, memory
+from jaxbellman.numerics import float64, host, memory
 from jaxbellman.numerics.arrays import AnyArray, has_tracer, namespace, total
 
 __all__ = [
@@ -28,12 +28,14 @@ __all__ = [
 ]
 
 _DRAWN_AT_ONCE = 1 << 12  # numbers on a CPU, whose sampler is several times faster within its cache
+_DRAWN_BY_ONE_THREAD = 1 << 19
 
 
 def uniform(mdp: MDP) -> Float[np.ndarray, "S A"]:
     """Each available action with the same probability."""
-    available = mdp.available
-    return available / available.sum(axis=1, keepdims=True)
+    weights = mdp.available.astype(float)
+    weights /= total(weights, axis=1)[:, None]
+    return weights
 
 
 def one_hot(actions: Any, n_actions: int) -> Float[AnyArray, "*B S A"]:
@@ -55,14 +57,26 @@ def epsilon_greedy(mdp: MDP, greedy: Any, epsilon: Any) -> Float[AnyArray, "*B_E
     """
     greedy, _ = inputs.policies(mdp, greedy)
     greedy = greedy if has_tracer(greedy) else np.asarray(greedy)
-    xp = namespace(greedy)
     if not inputs.is_deterministic(greedy):
-        q = greedy if mdp.available.all() else xp.where(mdp.available, greedy, -np.inf)
-        greedy = q.argmax(axis=-1)  # which prefers NaN
-        best = xp.take_along_axis(q, greedy[..., None], axis=-1)[..., 0]
-        greedy = xp.where(xp.isnan(best), -1, greedy)
-    greedy = one_hot(xp.where(mdp.terminal, 0, greedy), mdp.n_actions)
+        greedy = _best_actions(mdp, greedy)
+    elif not mdp.available.all():
+        inputs.check_policies(mdp, greedy)
+    greedy = one_hot(namespace(greedy).where(mdp.terminal, 0, greedy), mdp.n_actions)
     return _mix(greedy, uniform(mdp), epsilon, "epsilon")
+
+
+def _best_actions(mdp: MDP, q: AnyArray) -> AnyArray:
+    xp, available = namespace(q), mdp.available
+    if not available.all():  # an available action wins even if it is worth -inf
+        q = xp.where(available, xp.maximum(q, jnp.finfo(q.dtype).min), -np.inf)
+    if has_tracer(q):
+        return jnp.where(jnp.isnan(q).any(axis=-1), -1, q.argmax(axis=-1))
+    if np.isnan(q.min(initial=0)):
+        arguments.refuse_any(
+            np.isnan(q) & ~mdp.terminal[:, None], "greedy", q, "it must be a number"
+        )
+    best = host.map_rows(lambda rows: rows.argmax(axis=1), q.reshape(-1, mdp.n_actions))
+    return best.reshape(q.shape[:-1])
 
 
 def mixture(first: Any, second: Any, weight: Any) -> Float[AnyArray, "*B_W S A"]:
@@ -109,9 +123,25 @@ def dirichlet(
     if not 0 < concentration < math.inf:
         raise InvalidInputError(f"concentration is {concentration}; it must be above 0")
     key = np.uint64(arguments.count("seed", seed, least=0) % 2**64)
-    with jax.threefry_partitionable(True):  # the caller's setting would change the numbers
-        given = mdp.available, key, np.uint32(start)
-        return float64.call(_dirichlet, *given, count=count, concentration=concentration)
+    available = mdp.available
+
+    def draw(first: int, count: int) -> AnyArray:
+        with jax.threefry_partitionable(True):  # the caller's setting would change the numbers
+            given = available, key, np.uint32(first)
+            return float64.call(_dirichlet, *given, count=count, concentration=concentration)
+
+    is_large = count * available.size > _DRAWN_BY_ONE_THREAD
+    if not is_large or jax.default_backend() != "cpu" or float64.is_traced():
+        return draw(start, count)
+    drawn = host.empty((count, *available.shape))
+
+    def fill(part: slice) -> None:
+        with jax.default_device(None):  # as in the other threads, so that it compiles once
+            whole_part = draw(start + part.start, part.stop - part.start)
+        drawn[part] = np.asarray(whole_part)[: count - part.start]
+
+    host.for_blocks(fill, count, drawn.size)
+    return float64.to_device(drawn) if float64.enabled() else drawn
 
 
 def _dirichlet(
@@ -142,19 +172,19 @@ def all_deterministic(
     mdp: MDP, count: int | None = None, *, start: int = 0
 ) -> Int[np.ndarray, "count S"]:
     """Every deterministic policy in lexicographic order, or `count` of them from `start` on."""
-    n_policies = min(count_deterministic(mdp), 2**63 - 1)
+    choices, available = _n_choices(mdp), mdp.available
+    counting = np.flatnonzero(choices > 1)[-63:]  # in 63 bits, the others keep their first action
+    stride = math.prod(choices[counting].tolist())
+    n_policies = min(stride, 2**63 - 1)
     count = n_policies - arguments.count("start", start, least=0) if count is None else count
     count, start = _check_range(mdp, count, start, n_policies)
-    choices = _n_choices(mdp)
-    available_first = np.argsort(~mdp.available, axis=1, kind="stable").astype(np.int32)
-    counting = np.flatnonzero(choices > 1)[-63:]  # in 63 bits, the others keep their first action
-    actions, stride = available_first[None, :, 0], math.prod(choices[counting].tolist())
+    actions = available.argmax(axis=1).astype(np.int32)[None]
     for state in counting:  # one row for each way that the policies start, up to this state
         stride //= int(choices[state])
         prefixes = np.arange(start // stride, (start + count - 1) // stride + 1)
         parents, digits = np.divmod(prefixes, choices[state])
         actions = actions.take(parents - parents[:1], axis=0)
-        actions[:, state] = available_first[state].take(digits)
+        actions[:, state] = np.flatnonzero(available[state]).take(digits)
     return actions[:count]
 
 
@@ -184,7 +214,7 @@ def threshold(mdp: MDP, thresholds: Any, actions: Any = None) -> Int[np.ndarray,
 
 
 def _n_choices(mdp: MDP) -> np.ndarray:
-    return np.where(mdp.terminal, 1, mdp.available.sum(axis=1))
+    return np.maximum(total(inputs.model(mdp).available.astype(np.int32), axis=1), 1)
 
 
 def _check_range(mdp: MDP, count: int, start: int, limit: int) -> tuple[int, int]:

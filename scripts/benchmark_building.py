@@ -103,19 +103,24 @@ def policy_cases(n_states: int, count: int, rng: np.random.Generator) -> Iterato
         (q, 0.5),
     )
     yield "mixture", jb.policies.mixture, lambda a, b, w: (1 - w) * a + w * b, (q, q[::-1], 0.3)
-    for alpha in (1, 0.3):
+    for alpha, n_drawn in ((1, count * n_states // 60), (0.3, count * n_states // 600 + 2)):
         yield (
             f"dirichlet({alpha})",
-            partial(jb.policies.dirichlet, mdp, count, concentration=alpha),
-            partial(rng.dirichlet, [alpha] * N_ACTIONS, (count, n_states)),
+            partial(
+                jb.policies.dirichlet,
+                jb.problems.garnet(60, N_ACTIONS, 1),
+                n_drawn,
+                concentration=alpha,
+            ),
+            partial(rng.dirichlet, [alpha] * N_ACTIONS, (n_drawn, 60)),
             (),
         )
-    yield (
-        "all_deterministic",
-        partial(jb.policies.all_deterministic, mdp),
-        partial(plain.all_deterministic, n_states, N_ACTIONS),
-        (8 * count,),
+    few = jb.problems.garnet(12, N_ACTIONS, 1)
+    ours, theirs = (
+        partial(jb.policies.all_deterministic, few),
+        partial(plain.all_deterministic, few.available),
     )
+    yield "all_deterministic", ours, theirs, (count * n_states,)
     yield (
         "threshold",
         partial(jb.policies.threshold, mdp),

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import jaxbellman as jb
 from jaxbellman import policies
+from jaxbellman.numerics import host
 
 AVAILABLE = np.array([[1, 1, 1], [1, 0, 1], [0, 0, 1], [1, 1, 1]], bool)
 MDP = jb.MDP.from_dense(np.full((4, 3, 4), 0.25), np.ones(4), available=AVAILABLE, terminal=[3])
@@ -20,6 +21,7 @@ def test_epsilon_greedy_from_actions_or_q():
     expected = [[[0, 1, 0], [1, 0, 0]], [[0.1, 0.8, 0.1], [0.85, 0, 0.15]]]
     assert_allclose(policies.epsilon_greedy(MDP, [1, 0, 2, -1], [0, 0.3])[:, :2], expected)
     assert_allclose(policies.epsilon_greedy(MDP, [[2.0, 3, 1]] * 4, [0, 0.3])[:, :2], expected)
+    assert policies.epsilon_greedy(MDP, np.full((4, 3), -np.inf), 0)[2].tolist() == [0, 0, 1]
 
 
 def test_softmax(x64):
@@ -51,6 +53,16 @@ def test_dirichlet(concentration):
     assert not np.allclose(draw(6), drawn)
 
 
+def test_dirichlet_is_the_same_from_several_threads(x64, monkeypatch):
+    expected = policies.dirichlet(MDP, 4001, 5, start=4011)
+    monkeypatch.setattr(policies, "_DRAWN_BY_ONE_THREAD", 0)
+    monkeypatch.setattr(host, "_BLOCK", 4001 * AVAILABLE.size)
+    drawn = policies.dirichlet(MDP, 9000, 5, start=10)
+    assert type(drawn) is type(expected)
+    assert np.array_equal(np.asarray(drawn)[4001:8002], expected)
+    assert_allclose(np.asarray(drawn).sum(-1), 1)
+
+
 def test_all_deterministic():
     expected = list(map(list, itertools.product([0, 1, 2], [0, 2], [2], [0])))
     assert policies.all_deterministic(MDP).tolist() == expected
@@ -80,7 +92,8 @@ def test_mixture_and_threshold():
         (lambda: policies.threshold(MDP, [1, 2, 3]), "at most 2"),
         (lambda: policies.threshold(MDP, [1]), "unavailable"),
         (lambda: policies.threshold(MDP, [np.nan]), r"thresholds\[0\] is nan"),
-        (lambda: policies.epsilon_greedy(MDP, [[0, np.nan, 1]] * 4, 0.1), r"actions\[0\] is -1"),
+        (lambda: policies.epsilon_greedy(MDP, [[0, np.nan, 1]] * 4, 0.1), r"greedy\[0, 1\] is nan"),
+        (lambda: policies.epsilon_greedy(MDP, [0, 1, 2, 0], 0.1), "state 1, where it is unav"),
     ],
 )
 def test_refusals(make, message):

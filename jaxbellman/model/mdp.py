@@ -130,7 +130,9 @@ class MDP:
     @property
     def available(self) -> Bool[np.ndarray, "S A"]:
         """The actions that a policy may take. At a terminal state that is any of them."""
-        return self.structure.available | self.structure.terminal[:, None]
+        available = self.structure.available.copy()
+        available[self.structure.terminal] = True
+        return available
 
     @property
     def initial(self) -> Float[AnyArray, "S"]:

@@ -110,9 +110,5 @@ def epsilon_greedy(available: np.ndarray, q: np.ndarray, epsilon: float) -> np.n
     return (1 - epsilon) * greedy + epsilon * uniform(available)
 
 
-def all_deterministic(n_states: int, n_actions: int, count: int) -> np.ndarray:
-    actions = np.zeros((count, n_states), np.int32)
-    counting = min(n_states, 12)
-    digits = np.unravel_index(np.arange(count), (n_actions,) * counting)
-    actions[:, -counting:] = np.column_stack(digits)
-    return actions
+def all_deterministic(available: np.ndarray, count: int) -> np.ndarray:
+    return np.column_stack(np.unravel_index(np.arange(count), available.sum(axis=1)))
