@@ -46,14 +46,14 @@ def grid_values(
     cells = _read_cells(layout)
     values = arguments.concrete("values", values)
     arguments.require_shape("values", values, (cells.size,), cells.shape)
-    values = values.reshape(cells.shape).astype(float)
-    acts = ~np.isin(cells, [grids.WALL, grids.GOAL])
-    chances = None if policy is None else _read_chances(policy, acts.ravel(), actions)
+    values = values.reshape(cells.shape).astype(float, copy=False)
+    chances = None if policy is None else _read_chances(policy, cells.ravel(), actions)
+    walls = cells == grids.WALL
 
     ax = _axes(ax)
     matplotlib = import_extra("matplotlib", "plot")
     colours = matplotlib.colormaps["viridis"].with_extremes(bad="0.8")
-    image = ax.imshow(np.ma.masked_where(cells == grids.WALL, values), cmap=colours)
+    image = ax.imshow(np.where(walls, np.nan, values) if walls.any() else values, cmap=colours)
     ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label="value")
     ax.set(xticks=[], yticks=[])
     if max(cells.shape) > _MOST_CELLS_WITH_ARROWS:
@@ -70,7 +70,7 @@ def grid_values(
     if numbered:
         size = min(10, 72 / max(cells.shape))
         drop = 0 if chances is None else 0.3
-        for row, column in np.argwhere(cells != grids.WALL).tolist():
+        for row, column in np.argwhere(~walls).tolist():
             text, colour = f"{values[row, column]:z.3g}", ink[row, column]
             ax.text(column, row + drop, text, color=colour, size=size, ha="center", va="center")
     if chances is not None:
@@ -220,11 +220,12 @@ def _read_cells(layout: Any) -> np.ndarray:
             return grids.read_map(layout)
 
 
-def _read_chances(policy: Any, acts: np.ndarray, actions: Sequence[str]) -> np.ndarray:
+def _read_chances(policy: Any, cells: np.ndarray, actions: Sequence[str]) -> np.ndarray:
     """Probabilities [S, A], which are zero in the cells where nothing is chosen."""
     if unknown := set(actions) - grids.MOVES.keys():
         raise InvalidInputError(f"the action {min(unknown)!r} is none of {', '.join(grids.MOVES)}")
     policy = arguments.concrete("policy", policy)
+    acts = (cells != grids.WALL) & (cells != grids.GOAL)
     if policy.shape == acts.shape:
         policy = jb.policies.one_hot(np.where(acts, policy, 0), len(actions))
     if policy.ndim != 2 or len(policy) != len(acts) or policy.shape[1] > len(actions):

@@ -11,9 +11,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import cyclopts
+import numpy as np
+import pyarrow as pa
 import pyarrow.csv
 
 import jaxbellman as jb
+from jaxbellman.io.sheet import pc
 
 PROBLEMS: dict[str, Callable[[], jb.MDP]] = {
     "garnet": lambda: jb.problems.garnet(10**6),
@@ -52,6 +55,42 @@ def time_files(folder: Path, n_rows: int, repeats: int) -> None:
             parsing = seconds(functools.partial(pyarrow.csv.read_csv, path), repeats)
             line += f", {loading / parsing:.1f}x PyArrow's {parsing:.2f} s"
         print(line, flush=True)
+        if path.suffix == ".csv":
+            time_policies(path, mdp, repeats)
+
+
+def plain_policies(path: Path, mdp: jb.MDP) -> np.ndarray:
+    """With PyArrow and NumPy, from a file that needs no tidying."""
+    table = pyarrow.csv.read_csv(path)
+    index = [np.asarray(table["policy"])]
+    for name, known in (("state", mdp.state_names), ("action", mdp.action_names)):
+        index.append(
+            np.asarray(pc.index_in(table[name], pa.array(known)) if known else table[name])
+        )
+    policies = np.zeros((index[0].max() + 1, *mdp.available.shape))
+    np.add.at(policies, tuple(index), np.asarray(table["probability"]))
+    assert min(map(np.min, (*index, policies))) >= 0 and not policies[:, ~mdp.available].any()
+    assert (abs(policies.sum(axis=-1) - 1) <= 1e-5).all()
+    return policies
+
+
+def time_policies(path: Path, mdp: jb.MDP, repeats: int) -> None:
+    policies = jb.policies.dirichlet(mdp, 5)
+    policy, state, action = np.indices(policies.shape).reshape(3, -1)
+    columns = {
+        "policy": policy,
+        "state": pa.array(mdp.state_names or range(mdp.n_states)).take(state),
+        "action": pa.array(mdp.action_names or range(mdp.n_actions)).take(action),
+        "probability": policies.ravel(),
+    }
+    pyarrow.csv.write_csv(pa.table(columns), path)
+    ours, plain = (
+        seconds(functools.partial(load, path, mdp), repeats)
+        for load in (jb.load_policies, plain_policies)
+    )
+    print(
+        f"policies for {path.name}: load {ours:.2f} s, {ours / plain:.1f}x the plain way's {plain:.2f} s"
+    )
 
 
 def main(

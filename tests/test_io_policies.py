@@ -66,7 +66,7 @@ def test_many_stochastic_policies(machine):
         ("policy,state,action\na,0,0\na,1,0\na,2,1\nb,0,0\n", "policy 'b' has no row"),
         (BY_NAME.replace("worn", "warn"), "line 3: state is 'warn'.*Did you mean 'worn'"),
         (BY_NAME.replace("run", "0"), "line 2: action is '0'"),
-        (BY_NAME.replace("run", "sell"), "line 2: action is 'sell'; it is unavailable"),
+        (BY_NAME.replace("run", "sell"), "line 2: action is 'sell'; that action is unavail"),
         (BY_NAME + "worn,run\n", "line 5: state is 'worn'; it has a row already"),
         ("state,run,repair\nnew,1,0\nworn,0.5,0.4\nbroken,0,1\n", "line 3: .* sum to 0.9"),
         ("state,run,repair\nnew,1,0\nworn,-1,2\nbroken,0,1\n", "line 3: run is '-1'"),

@@ -16,7 +16,7 @@ import pyarrow.csv
 
 from jaxbellman.errors import InvalidInputError
 from jaxbellman.io.paths import open_text, quote
-from jaxbellman.io.sheet import Cells, Sheet, is_empty, trim
+from jaxbellman.io.sheet import Cells, Sheet, is_empty, is_text, trim
 from jaxbellman.numerics import threads
 
 _SEPARATORS = ",;\t|"
@@ -53,9 +53,15 @@ def read_sheet(
     if decimal not in (None, ".", ","):
         raise InvalidInputError(f"decimal is {decimal!r}; it must be '.' or ','")
     header = _find_header(path, required, optional, encoding)
-    table = _read_regular(path, header, encoding) or _read_any(path, header, encoding)
+    numeric = [name for name in numeric if name in header.positions]
+    doubtful = ",." if header.separator == ";" else ","
+    columns = None
+    if numeric and (decimal == "." or (decimal is None and "." not in doubtful)):
+        columns = _read_regular(path, header, encoding, floats=numeric)
+    columns = columns or _read_regular(path, header, encoding) or _read_any(path, header, encoding)
+    texts = {name: cells for name, cells in columns.items() if is_text(cells)}
     with ThreadPoolExecutor(threads.n_cores()) as pool:
-        columns = dict(zip(table, pool.map(trim, table.values()), strict=True))
+        columns |= zip(texts, pool.map(trim, texts.values()), strict=True)
     filled = np.zeros(len(columns[required[0]]), bool)
     for cells in columns.values():
         if not filled.all():
@@ -65,15 +71,17 @@ def read_sheet(
     if not filled.all():
         columns = {name: cells.filter(filled) for name, cells in columns.items()}
 
-    def place(row: int) -> str:
-        # Lines are counted only for a message, so that a good file does not pay for them.
+    def find_row(row: int) -> tuple[int | str, list[str]]:
+        # Only a message reads the file again, so that a good file does not pay for lines.
         above = int(np.flatnonzero(filled)[row])
-        line, _ = next(itertools.islice(_rows(path, header, encoding), above, None), ("?", []))
-        return f"line {line}"
+        return next(itertools.islice(_rows(path, header, encoding), above, None), ("?", []))
 
-    sheet = Sheet(columns, place)
-    doubtful = ",." if header.separator == ";" else ","
-    sheet.decimal = decimal or sheet.find_decimal([n for n in numeric if n in columns], doubtful)
+    def as_written(column: str, row: int) -> str:
+        (position,) = header.positions[column]
+        return "".join(find_row(row)[1][position : position + 1]).strip()
+
+    sheet = Sheet(columns, lambda row: f"line {find_row(row)[0]}", as_written)
+    sheet.decimal = decimal or sheet.find_decimal([n for n in numeric if n in texts], doubtful)
     return sheet
 
 
@@ -134,21 +142,25 @@ def _simplify(title: str) -> str:
     return re.sub(r"\(.*|[\s_.#?\"]|(?<=\w)-", "", title.casefold())
 
 
-def _read_regular(path: Path, header: _Header, encoding: str | None) -> dict[str, Cells] | None:
-    """The columns at Arrow's speed, or None unless every row is as long as the header."""
+def _read_regular(
+    path: Path, header: _Header, encoding: str | None, floats: Sequence[str] = ()
+) -> dict[str, Cells] | None:
+    """At Arrow's speed, if every row is as long as the header and `floats` are plainly written."""
     names = list(map(str, range(len(header.titles))))
+    types = dict.fromkeys(names, pa.string())
+    types |= {names[header.positions[name][0]]: pa.float64() for name in floats}
     text = {"skip_rows": header.line, "encoding": encoding or "utf-8"}
     try:
         table = pyarrow.csv.read_csv(
             path,
             pyarrow.csv.ReadOptions(column_names=names, **text),
             pyarrow.csv.ParseOptions(delimiter=header.separator),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            pyarrow.csv.ConvertOptions(column_types=types, null_values=[""]),
         )
     except pa.ArrowInvalid:
         return None
     # Arrow lets a quote that is still open swallow the rest of a block.
-    last_cells = "".join(chunk[-1].as_py() for chunk in table.columns[-1].chunks if len(chunk))
+    last_cells = "".join(str(chunk[-1]) for chunk in table.columns[-1].chunks if len(chunk))
     if not len(table) or re.search("[\r\n]", last_cells):
         return None
     return {name: table[position] for name, (position,) in header.positions.items()}

@@ -46,7 +46,8 @@ def read_table(
     many = "policy" in sheet.columns
     policy, count, names = sheet.labels("policy") if many else Labels(np.zeros_like(state), 1, None)
     slot = policy * np.int64(mdp.n_states) + state
-    rows = _Rows(sheet, state, ~mdp.terminal[state], slot, count * mdp.n_states)
+    live = ~mdp.terminal[state] if mdp.terminal.any() else np.ones(len(state), bool)
+    rows = _Rows(sheet, state, live, slot, count * mdp.n_states)
     if missing := _first_missing(rows, mdp):
         first, place = missing[0], mdp.structure.place(missing[1])
         whose = f"policy {quote(names[first]) if names else first}" if many else "the policy"
@@ -60,11 +61,12 @@ def read_table(
         weights = _read_long(rows, mdp)
     else:
         return Policies(unambiguous(_read_deterministic(rows, mdp).reshape(shape), mdp), names)
-    sums = (weights @ np.ones(mdp.n_actions))[slot]
-    if (wrong := rows.live & ~is_stochastic(sums, row_tolerance(np.float64))).any():
-        row = wrong.argmax()
+    sums = np.einsum("sa->s", weights)
+    wrong = ~is_stochastic(sums, row_tolerance(np.float64)) & np.tile(~mdp.terminal, count)
+    if wrong.any():
+        row = wrong[slot].argmax()
         place = mdp.structure.place(int(state[row]))
-        sheet.refuse(row, f"the probabilities in {place} sum to {sums[row]:.10g}, not 1")
+        sheet.refuse(row, f"the probabilities in {place} sum to {sums[slot[row]]:.10g}, not 1")
     return Policies(weights.reshape(*shape, mdp.n_actions), names)
 
 
@@ -73,7 +75,7 @@ def look_up(cells: Cells, names: Sequence[str] | None, count: int) -> np.ndarray
 
     def among(known: Any, labels: Labels) -> np.ndarray:
         given = pa.array(labels.names or np.arange(labels.size)).cast(pa.string())
-        return find(given, known)[labels.indices]
+        return find(given, known).take(labels.indices)
 
     if names is not None:
         found = among(names, number_names(cells))
@@ -81,7 +83,10 @@ def look_up(cells: Cells, names: Sequence[str] | None, count: int) -> np.ndarray
             found = np.where(found < 0, among(names, number_labels(cells)), found)
         if found.max() >= 0:
             return found
-    return among(pa.array(np.arange(count)).cast(pa.string()), number_labels(cells))
+    labels = number_labels(cells)
+    if labels.names is None and labels.size <= count:
+        return labels.indices
+    return among(pa.array(np.arange(count)).cast(pa.string()), labels)
 
 
 def unambiguous(actions: np.ndarray, mdp: MDP) -> Any:
@@ -95,7 +100,8 @@ def _first_missing(rows: _Rows, mdp: MDP) -> tuple[int, ...] | None:
     # The rows can fill only so many policies, so a mask for one more is enough to find a gap.
     most = len(rows.slot) // max(1, int(np.sum(~mdp.terminal))) + 1
     size = min(rows.n_slots, most * mdp.n_states)
-    given = occurs(rows.slot[rows.slot < size], size).reshape(-1, mdp.n_states) | mdp.terminal
+    slots = rows.slot if size == rows.n_slots else rows.slot[rows.slot < size]
+    given = occurs(slots, size).reshape(-1, mdp.n_states) | mdp.terminal
     return None if given.all() else arguments.first(~given)
 
 
@@ -119,19 +125,23 @@ def _read_wide(rows: _Rows, mdp: MDP, by_action: dict[str, int]) -> np.ndarray:
     if not present:
         raise InvalidInputError("the header needs a column 'action', or a column for each action")
     _refuse_repeats(rows, "For several policies, add a 'policy' column.")
-    weights, available = np.zeros((rows.n_slots, mdp.n_actions)), mdp.available
+    weights = np.zeros((rows.n_slots, mdp.n_actions))
     for name, action in present.items():
         weights[rows.slot, action] = column = _read_weights(rows, name)
-        unavailable = (column > 0) & ~available[rows.state, action]
-        rows.sheet.refuse_cells(unavailable, name, "that action is unavailable in that state")
+        _refuse_unavailable(rows, mdp, name, action, taken=column > 0)
     return weights
 
 
 def _read_actions(rows: _Rows, mdp: MDP, taken: np.ndarray | bool) -> np.ndarray:
     actions = _read_column(rows.sheet, "action", mdp.action_names, mdp.n_actions, rows.live)
-    unavailable = taken & ~mdp.available[rows.state, actions]
-    rows.sheet.refuse_cells(unavailable, "action", "it is unavailable in that state")
+    _refuse_unavailable(rows, mdp, "action", actions, taken)
     return actions
+
+
+def _refuse_unavailable(rows: _Rows, mdp: MDP, column: str, actions: Any, taken: Any) -> None:
+    if not (available := mdp.available).all():
+        wrong = taken & ~available[rows.state, actions]
+        rows.sheet.refuse_cells(wrong, column, "that action is unavailable in that state")
 
 
 def _read_column(
@@ -154,7 +164,8 @@ def _read_column(
 
 
 def _read_weights(rows: _Rows, column: str) -> np.ndarray:
-    weights = np.where(rows.live, rows.sheet.numbers(column, empty=0), 0)
+    weights = rows.sheet.numbers(column, empty=0)
+    weights[~rows.live] = 0
     wrong = (weights < 0) | (weights == np.inf)
     rows.sheet.refuse_cells(wrong, column, "a probability must be from 0 to 1")
     return weights

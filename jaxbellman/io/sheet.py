@@ -17,7 +17,7 @@ from jaxbellman.numerics import threads
 from jaxbellman.numerics.host import occurs
 
 pc: Any = pyarrow.compute  # its functions are made at import, out of a type checker's sight
-Cells = Any  # an Arrow array of strings, chunked or not
+Cells = Any  # an Arrow array of strings, chunked or not, or of numbers that Arrow could read
 
 _TRUE = ("true", "1", "1.0", "yes", "y", "t", "x", "wahr", "vrai")
 _FALSE = ("false", "0", "0.0", "no", "n", "f", "", "falsch", "faux")
@@ -36,10 +36,11 @@ class Labels(NamedTuple):
 
 @dataclasses.dataclass
 class Sheet:
-    """Columns of trimmed text. `place` tells where in its file a row is, and may be slow."""
+    """Columns of trimmed text, or numbers. `place` tells where a row is, and may be slow."""
 
     columns: dict[str, Cells]
     place: Callable[[int], str]
+    as_written: Callable[[str, int], str] | None = None  # a cell of a column that is not text
     decimal: str = "."
 
     def refuse(self, row: int | np.integer, problem: str) -> NoReturn:
@@ -47,8 +48,10 @@ class Sheet:
 
     def refuse_cells(self, wrong: Any, column: str, rule: str) -> None:
         if (wrong := np.asarray(wrong)).any():
-            text = self.columns[column][row := int(wrong.argmax())].as_py()
-            self.refuse(row, f"{column} is {quote(text) if text else 'empty'}; {rule}")
+            cell = self.columns[column][row := int(wrong.argmax())].as_py()
+            if self.as_written and not isinstance(cell, str):
+                cell = self.as_written(column, row)
+            self.refuse(row, f"{column} is {quote(cell) if cell else 'empty'}; {rule}")
 
     def numbers(self, column: str, empty: float = np.nan) -> np.ndarray:
         """Decimals, fractions and percentages. `empty` is what an empty cell means, if anything."""
@@ -70,10 +73,12 @@ class Sheet:
 
     def labels(self, *columns: str) -> Labels:
         """Number the things that some columns name. The indices are those of the columns joined."""
-        for column in columns:
-            self.refuse_cells(is_empty(self.columns[column]), column, "it must be a name or number")
         chunks = itertools.chain(*(self.columns[column].chunks for column in columns))
-        return number_labels(pa.chunked_array(chunks, pa.string()))
+        labels = number_labels(pa.chunked_array(chunks, pa.string()))
+        if "" in (labels.names or ()):
+            for name in columns:
+                self.refuse_cells(is_empty(self.columns[name]), name, "it must be a name or number")
+        return labels
 
     def find_decimal(self, columns: Sequence[str], doubtful: str) -> str:
         """The decimal mark that the numbers show. If none does, `doubtful` marks are refused."""
@@ -124,7 +129,13 @@ def find(keys: Any, among: Any) -> np.ndarray:
     return np.asarray(pc.index_in(keys, pa.array(among)).fill_null(-1))
 
 
+def is_text(cells: Cells) -> bool:
+    return not pa.types.is_floating(cells.type)
+
+
 def is_empty(cells: Cells) -> np.ndarray:
+    if not is_text(cells):
+        return np.asarray(cells.is_null())
     return np.asarray(pc.equal(pc.binary_length(cells), pa.scalar(0, pa.int32())))
 
 
@@ -172,6 +183,8 @@ def _whole_numbers(cells: Cells) -> Any:
 
 def _parse(cells: Cells, decimal: str, empty: float) -> np.ndarray:
     """NaN for what is not a number."""
+    if not is_text(cells):
+        return np.asarray(cells.fill_null(empty) if cells.null_count else cells)
     if decimal == "." or not pc.match_substring(cells, ".").true_count:
         plain = cells if decimal == "." else pc.replace_substring(cells, ",", ".")
         with contextlib.suppress(pa.ArrowInvalid):

@@ -90,7 +90,7 @@ def read_map(layout: str | Sequence[str]) -> np.ndarray:
                 f"row {index} of the map has {len(row)} cells, but row 0 has {len(rows[0])}"
             )
     cells = np.array(rows).view("U1").reshape(len(rows), -1)
-    unknown = ~np.isin(cells, list(CELLS))
+    unknown = ~np.isin(cells.view(np.uint32), list(map(ord, CELLS)))
     arguments.refuse_any(unknown, "map", cells, f"a cell is one of {' '.join(CELLS)}")
     return cells
 
