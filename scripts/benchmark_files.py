@@ -88,9 +88,8 @@ def time_policies(path: Path, mdp: jb.MDP, repeats: int) -> None:
         seconds(functools.partial(load, path, mdp), repeats)
         for load in (jb.load_policies, plain_policies)
     )
-    print(
-        f"policies for {path.name}: load {ours:.2f} s, {ours / plain:.1f}x the plain way's {plain:.2f} s"
-    )
+    beside = f"{ours / plain:.1f}x the plain way's {plain:.2f} s"
+    print(f"policies for {path.name}: load {ours:.2f} s, {beside}", flush=True)
 
 
 def main(

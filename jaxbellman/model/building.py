@@ -175,7 +175,8 @@ def _assemble(outcomes: Outcomes, fields: dict[str, Any], initial: AnyArray) -> 
     if not available.all():
         possible &= available.repeat(np.diff(starts))
     if not possible.all():
-        outcomes = outcomes.select(np.flatnonzero(possible), starts_of(possible)[starts])
+        kept = np.flatnonzero(possible)
+        outcomes = outcomes.select(kept, host.map_rows(kept.searchsorted, starts))
 
     starts, next_states, probabilities, rewards, done = outcomes
     done = np.zeros(len(next_states), bool) if done is None else done
