@@ -81,6 +81,17 @@ def test_blocks_make_the_same_model_and_name_the_same_fault(n_successors, reques
         jb.MDP.from_successors(np.arange(1, S + 1)[:, None, None], np.ones((S, 1, 1)), np.ones(S))
 
 
+def test_a_function_is_stored_the_same_by_blocks(monkeypatch):
+    def step(state, action, k):
+        return (state + action + k) % S, 0.25 + k / 2, state - k, state == 4
+
+    at_once = jb.MDP.from_function(step, S, A, 2)
+    monkeypatch.setattr("jaxbellman.model.survey._MOST_AT_ONCE", 0)
+    monkeypatch.setattr("jaxbellman.model.function._OUTCOMES_AT_ONCE", 50)
+    by_blocks = jb.MDP.from_function(step, S, A, 2)
+    assert all(map(np.array_equal, at_once.transitions(), by_blocks.transitions()))
+
+
 def test_long_rows_are_added_within_the_roundings_claimed():
     lengths = np.array([0, 3, 100_000, 0, 17, 0])
     terms = np.full(lengths.sum(), 0.1)

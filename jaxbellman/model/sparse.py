@@ -56,7 +56,7 @@ class SparseStorage:
 
 @dataclasses.dataclass(frozen=True)
 class _Block(Grouping):
-    """On the host, where it is quicker than the padded rows."""
+    """Some states' outcomes on the host, where they need no padding."""
 
     by_pair: runs.Runs
     n_actions: int
@@ -65,7 +65,7 @@ class _Block(Grouping):
         return self.by_pair.sums(per_outcome).reshape(-1, self.n_actions)
 
     def spread(self, per_pair: np.ndarray) -> np.ndarray:
-        return per_pair.take(self.by_pair.owners)
+        return self.by_pair.spread(per_pair)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

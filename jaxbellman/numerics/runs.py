@@ -3,7 +3,6 @@
 import functools
 
 import numpy as np
-import scipy.sparse
 
 from jaxbellman.numerics.sparse_rows import positions_within
 
@@ -19,23 +18,30 @@ def starts_of(lengths: np.ndarray) -> np.ndarray:
 
 class Runs:
     def __init__(self, starts: np.ndarray) -> None:
-        self.starts = starts
-        # The run of each entry. A loop over each run, as in np.repeat, is slower for uneven ones.
-        self.owners = np.bincount(starts[1:-1], minlength=starts[-1])[: starts[-1]].cumsum()
+        self.starts, self.lengths = starts, np.diff(starts)
+        self.longest = int(self.lengths.max())
+        self.are_even = self.longest * len(self.lengths) == starts[-1]
 
     def sums(self, terms: np.ndarray) -> np.ndarray:
-        if self._pieces:
+        if self.longest > _PIECE:  # as a tree, to gather little rounding error
             pieces, by_run = self._pieces
             return by_run.sums(pieces.sums(terms))
-        return scipy.sparse.coo_array((terms, (self.owners,)), (len(self.starts) - 1,)).toarray()
+        if self.are_even:
+            return np.einsum("rk->r", terms.reshape(len(self.lengths), self.longest))
+        return np.bincount(self._owners, terms, len(self.lengths))
+
+    def spread(self, per_run: np.ndarray) -> np.ndarray:
+        return per_run.repeat(self.longest) if self.are_even else per_run.take(self._owners)
 
     @functools.cached_property
-    def _pieces(self) -> "tuple[Runs, Runs] | None":
-        """Long runs are added as a tree, to gather little rounding error."""
-        lengths = np.diff(self.starts)
-        if lengths.max() <= _PIECE:
-            return None
-        n_pieces = -(-lengths // _PIECE)
+    def _owners(self) -> np.ndarray:
+        """The run of each entry. A loop over each run, as in np.repeat, is slower."""
+        size = self.starts[-1]
+        return np.bincount(self.starts[1:-1], minlength=size)[:size].cumsum()
+
+    @functools.cached_property
+    def _pieces(self) -> "tuple[Runs, Runs]":
+        n_pieces = -(-self.lengths // _PIECE)
         firsts = self.starts[:-1].repeat(n_pieces) + _PIECE * positions_within(n_pieces)
         return Runs(np.append(firsts, self.starts[-1])), Runs(starts_of(n_pieces))
 
