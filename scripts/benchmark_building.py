@@ -64,6 +64,12 @@ def sparse_cases(n_states: int, rng: np.random.Generator) -> Iterator[Case]:
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
     yield "from_sparse, uneven rows", jb.MDP.from_sparse, plain.from_sparse, (matrix, rewards)
+    yield (
+        "from_sparse, a few long rows",
+        jb.MDP.from_sparse,
+        plain.from_sparse,
+        (with_long_rows(matrix, rng), rewards),
+    )
     blocks = [matrix[action::N_ACTIONS] for action in range(N_ACTIONS)]
     yield "from_sparse, list", jb.MDP.from_sparse, plain.from_blocks, (blocks, rewards)
     priced = blocks, [block.sqrt() for block in blocks]
@@ -84,6 +90,13 @@ def sparse_cases(n_states: int, rng: np.random.Generator) -> Iterator[Case]:
     theirs = [plain.from_successors(*parts) for parts in given]
     yield "transitions", ours[0].transitions, lambda: plain.transitions(*theirs[0]), ()
     yield "stack", lambda: jb.stack(ours), lambda: plain.stack(theirs), ()
+
+
+def with_long_rows(matrix: Any, rng: np.random.Generator) -> Any:
+    """The last 20 lead to every fourth state."""
+    weights = rng.random((20, matrix.shape[1])) * (np.arange(matrix.shape[1]) % 4 == 0)
+    long = scipy.sparse.csr_array(weights / weights.sum(axis=1, keepdims=True))
+    return scipy.sparse.vstack([matrix[:-20], long], "csr")
 
 
 def policy_cases(n_states: int, count: int, rng: np.random.Generator) -> Iterator[Case]:

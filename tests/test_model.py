@@ -8,7 +8,8 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import jaxbellman as jb
-from jaxbellman.numerics import host, runs
+from jaxbellman.numerics import host
+from jaxbellman.numerics.sparse_rows import positions_within
 
 S, A = 30, 3
 POLICY = oracle.random_policies((), S, A)
@@ -92,11 +93,20 @@ def test_a_function_is_stored_the_same_by_blocks(monkeypatch):
     assert all(map(np.array_equal, at_once.transitions(), by_blocks.transitions()))
 
 
-def test_long_rows_are_added_within_the_roundings_claimed():
-    lengths = np.array([0, 3, 100_000, 0, 17, 0])
-    terms = np.full(lengths.sum(), 0.1)
-    sums = runs.Runs(runs.starts_of(lengths)).sums(terms)
-    assert_allclose(sums, 0.1 * lengths, rtol=runs.sum_roundings(100_000) * 2.0**-53)
+@pytest.mark.parametrize(
+    "lengths",
+    [[5], [24], [40], [1, 3, 4], [14, 15, 16], [20, 24], [2] * 2000 + [12], [300]],
+    ids=len,
+)
+def test_normalising_keeps_the_last_bit_since_sweeps_store_a_hash(lengths, small_blocks):
+    lengths = np.resize(lengths, max(500, len(lengths)))
+    state, next_state = np.arange(len(lengths)).repeat(lengths), positions_within(lengths)
+    weights = np.random.default_rng(0).random(len(state))
+    mdp = jb.MDP.from_transitions(state, 0 * state, next_state, weights, weights, normalize=True)
+    given = np.zeros(np.shape(jax.tree.leaves(mdp)[0]))
+    given[(state, 0, next_state) if given.ndim == 3 else ...] = weights
+    sums = mdp.structure.sum_outcomes(given).ravel()
+    assert np.array_equal(mdp.transitions().probability, weights / sums[state])
 
 
 def test_sparse_rewards_for_each_transition():

@@ -15,7 +15,6 @@ from jaxbellman.numerics.arrays import AnyArray, namespace, pytree, total, total
 from jaxbellman.numerics.blocked import blocked_product, blocked_roundings
 
 _MOST_STATES_WITH_GRAPH = 128
-_GROUP = 32
 
 
 @pytree
@@ -49,11 +48,6 @@ class DenseStructure(ListedStructure):
     """Every state is an outcome of every pair."""
 
     def sum_outcomes(self, per_outcome: AnyArray) -> AnyArray:
-        if namespace(per_outcome) is np and self.n_states > _GROUP:
-            # The first level of `total`, for which NumPy's own sum is 4x slower.
-            whole, rest = np.split(per_outcome, [self.n_states // _GROUP * _GROUP], axis=2)
-            groups = np.einsum("sagk->sag", whole.reshape(*whole.shape[:2], -1, _GROUP))
-            per_outcome = np.dstack([groups, rest.sum(axis=2)])
         return total(per_outcome, axis=2)
 
     def spread(self, per_pair: AnyArray) -> AnyArray:

@@ -60,7 +60,15 @@ class ListedStructure(Structure, Grouping):
 
     @abc.abstractmethod
     def block(self, states: slice) -> tuple[Grouping, slice]:
-        """How the outcomes of these states are grouped, on the host, and where they lie."""
+        """How the outcomes of these states are grouped, on the host, and where they lie.
+
+        Its sums must be those of the whole to the last bit, since sweeps store a model's hash.
+        """
+
+    @property
+    def can_split(self) -> bool:
+        """Whether a block may be less than all states."""
+        return True
 
     def tabulate(self, probabilities: AnyArray, rewards: AnyArray, initial: AnyArray) -> Tables:
         xp = namespace(probabilities, rewards, initial)
@@ -128,7 +136,7 @@ class ListedStructure(Structure, Grouping):
                 self._normalise(group, available[states], *given)
             )
 
-        host.for_blocks(fill, self.n_states, probabilities.size)
+        host.for_blocks(fill, self.n_states, probabilities.size if self.can_split else 0)
         return _Rows(normalised, expected, magnitudes, valid.all())
 
     def _divisor(self, sums: AnyArray) -> AnyArray:

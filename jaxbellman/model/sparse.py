@@ -91,9 +91,20 @@ class SparseStructure(ListedStructure):
     def spread(self, per_pair: AnyArray) -> AnyArray:
         return take(per_pair.reshape(-1), self.pairs)
 
+    @property
+    def can_split(self) -> bool:
+        pattern = self.pattern
+        return not pattern.spill and (
+            pattern.entries is None or pattern.width <= runs.LONGEST_UNEVEN
+        )
+
     def block(self, states: slice) -> tuple[Grouping, slice]:
+        if not self.can_split:
+            return self, slice(None)
         starts = self.starts[states.start * self.n_actions : states.stop * self.n_actions + 1]
-        return _Block(runs.Runs(starts - starts[0]), self.n_actions), slice(starts[0], starts[-1])
+        return _Block(runs.Runs(starts - starts[0], self.pattern.width), self.n_actions), slice(
+            starts[0], starts[-1]
+        )
 
     def locate(self, outcomes: AnyArray) -> tuple[AnyArray, ...]:
         pairs, next_states, done = (
@@ -140,8 +151,7 @@ class SparseStructure(ListedStructure):
 
     @property
     def sum_roundings(self) -> int:
-        longest = self.outcome_counts().max() if self.pattern.spill else self.pattern.width
-        return max(self.pattern.roundings, runs.sum_roundings(int(longest)))
+        return self.pattern.roundings
 
     @property
     def can_end(self) -> bool:

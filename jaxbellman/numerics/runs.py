@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
-from jaxbellman.numerics.sparse_rows import positions_within
+from jaxbellman.numerics.arrays import total
 
-_PIECE = 16
+LONGEST_UNEVEN = 16  # up to here, `total` adds in order too
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -17,35 +17,22 @@ def starts_of(lengths: np.ndarray) -> np.ndarray:
 
 
 class Runs:
-    def __init__(self, starts: np.ndarray) -> None:
-        self.starts, self.lengths = starts, np.diff(starts)
-        self.longest = int(self.lengths.max())
-        self.are_even = self.longest * len(self.lengths) == starts[-1]
+    """Short ones. Their sums are those of `total` over padded rows, to the last bit."""
+
+    def __init__(self, starts: np.ndarray, width: int) -> None:
+        self.starts, self.width = starts, width
+        self.are_even = starts[-1] == width * (len(starts) - 1)
 
     def sums(self, terms: np.ndarray) -> np.ndarray:
-        if self.longest > _PIECE:  # as a tree, to gather little rounding error
-            pieces, by_run = self._pieces
-            return by_run.sums(pieces.sums(terms))
         if self.are_even:
-            return np.einsum("rk->r", terms.reshape(len(self.lengths), self.longest))
-        return np.bincount(self._owners, terms, len(self.lengths))
+            return total(terms.reshape(-1, self.width), axis=1)
+        return np.bincount(self._owners, terms, len(self.starts) - 1)
 
     def spread(self, per_run: np.ndarray) -> np.ndarray:
-        return per_run.repeat(self.longest) if self.are_even else per_run.take(self._owners)
+        return per_run.repeat(self.width) if self.are_even else per_run.take(self._owners)
 
     @functools.cached_property
     def _owners(self) -> np.ndarray:
         """The run of each entry. A loop over each run, as in np.repeat, is slower."""
         size = self.starts[-1]
         return np.bincount(self.starts[1:-1], minlength=size)[:size].cumsum()
-
-    @functools.cached_property
-    def _pieces(self) -> "tuple[Runs, Runs]":
-        n_pieces = -(-self.lengths // _PIECE)
-        firsts = self.starts[:-1].repeat(n_pieces) + _PIECE * positions_within(n_pieces)
-        return Runs(np.append(firsts, self.starts[-1])), Runs(starts_of(n_pieces))
-
-
-def sum_roundings(length: int) -> int:
-    """The most that one term meets in `Runs.sums`."""
-    return length if length <= _PIECE else _PIECE + sum_roundings(-(-length // _PIECE))
