@@ -93,18 +93,15 @@ class SparseStructure(ListedStructure):
 
     @property
     def can_split(self) -> bool:
-        pattern = self.pattern
-        return not pattern.spill and (
-            pattern.entries is None or pattern.width <= runs.LONGEST_UNEVEN
-        )
+        is_short = self.pattern.entries is None or self.pattern.width <= runs.LONGEST_UNEVEN
+        return is_short and not self.pattern.spill
 
     def block(self, states: slice) -> tuple[Grouping, slice]:
         if not self.can_split:
             return self, slice(None)
         starts = self.starts[states.start * self.n_actions : states.stop * self.n_actions + 1]
-        return _Block(runs.Runs(starts - starts[0], self.pattern.width), self.n_actions), slice(
-            starts[0], starts[-1]
-        )
+        by_pair = runs.Runs(starts - starts[0], self.pattern.width)
+        return _Block(by_pair, self.n_actions), slice(starts[0], starts[-1])
 
     def locate(self, outcomes: AnyArray) -> tuple[AnyArray, ...]:
         pairs, next_states, done = (
