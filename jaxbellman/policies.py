@@ -14,6 +14,7 @@ from jaxbellman.model import arguments
 from jaxbellman.model.mdp import MDP
 from jaxbellman.numerics import float64, host, memory
 from jaxbellman.numerics.arrays import AnyArray, has_tracer, namespace, total
+from jaxbellman.numerics.devices import device_for
 
 __all__ = [
     "all_deterministic",
@@ -131,7 +132,7 @@ def dirichlet(
             return float64.call(_dirichlet, *given, count=count, concentration=concentration)
 
     is_large = count * available.size > _DRAWN_BY_ONE_THREAD
-    if not is_large or jax.default_backend() != "cpu" or float64.is_traced():
+    if not is_large or device_for().platform != "cpu" or float64.is_traced():
         return draw(start, count)
     drawn = host.empty((count, *available.shape))
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxbellman as jb
-from jaxbellman.numerics import batching, memory
+from jaxbellman.numerics import batching, host
 
 S, A = 20, 3
 GAMMAS = np.array([0.5, 0.95])
@@ -88,7 +88,7 @@ def test_q_with_unavailable_actions_can_be_backed_up():
 
 def test_an_argument_may_be_overwritten_as_soon_as_the_call_returns(float64):
     """JAX shares an aligned array's memory, and computes in the background."""
-    mdp, values = jb.problems.random_dense(300, 4), memory.aligned_empty((200, 300))
+    mdp, values = jb.problems.random_dense(300, 4), host.empty((200, 300))
     values[:] = 1
     expected = np.array(jb.q_values(mdp, 0.5, values))
     for _ in range(10):

@@ -16,7 +16,7 @@ from jaxbellman.errors import InvalidInputError
 from jaxbellman.evaluation import planning, tiles
 from jaxbellman.evaluation.request import Batch, Context, Members
 from jaxbellman.model.tables import Tables
-from jaxbellman.numerics import float64, memory, threads
+from jaxbellman.numerics import float64, host, threads
 from jaxbellman.numerics.arrays import AnyArray
 
 _solve_batch, _solve_tiles = jax.jit(tiles.solve_batch), jax.jit(tiles.solve_tiles)
@@ -127,7 +127,7 @@ def _take_from(batch: jax.Array, first: int, size: int) -> jax.Array:
 
 class _HostResult:
     def __init__(self, shape: tuple[int, ...]) -> None:
-        self.array = memory.aligned_empty(shape)
+        self.array = host.empty(shape)
 
     def write(self, first: int, part: jax.Array) -> None:
         slab, result = np.asarray(part), self.array[first:]

@@ -182,7 +182,6 @@ class FunctionStructure(Structure):
             storage=FunctionStorage(self.available, self.dynamics),
             rewards=rewards,
             magnitudes=xp.maximum(probabilities, abs(rewards)),
-            row_sums=self.available,  # rows are normalised as they are computed
             available=self.available,
             live=~self.terminal,
             initial=initial / constant(initial.sum()),

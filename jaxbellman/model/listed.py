@@ -89,7 +89,6 @@ class ListedStructure(Structure, Grouping):
             storage=self.store(rows.probabilities),
             rewards=rows.expected,
             magnitudes=rows.magnitudes,
-            row_sums=xp.asarray(available),  # each row has just been divided by its sum
             available=xp.asarray(available),
             live=xp.asarray(~self.terminal),
             initial=initial / self._divisor(initial.sum()),

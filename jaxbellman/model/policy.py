@@ -67,12 +67,13 @@ def _read_stochastic(model: Tables, raw: Array) -> tuple[Policy, Array, Array]:
     # The sums are constants to differentiation, so the gradient is occupancy times q.
     sums = constant(total(raw, axis=1))
     policy = Stochastic(raw * (1 / jnp.where(sums > 0, sums, 1))[:, None])
-    stray = total(jnp.abs(raw) - raw * align(model.available.astype(raw.dtype), raw), axis=1)
-    return policy, Stochastic(raw).average(model.row_sums), stray == 0
+    # A row of P sums to 1 if its pair is available, as `model.valid` holds, and otherwise to 0.
+    moved = raw * align(model.available.astype(raw.dtype), raw)
+    return policy, total(moved, axis=1), total(jnp.abs(raw) - moved, axis=1) == 0
 
 
 def _read_deterministic(model: Tables, raw: Array) -> tuple[Policy, Array, Array]:
     raw = raw.astype(jnp.int64)
     in_range = (raw >= 0) & (raw < model.n_actions)
     policy = Deterministic(jnp.where(in_range, raw, 0).astype(jnp.int32), model.n_actions)
-    return policy, policy.select(model.row_sums), in_range
+    return policy, policy.select(model.available).astype(float), in_range

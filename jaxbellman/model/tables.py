@@ -17,7 +17,6 @@ class Tables:
     storage: Storage
     rewards: Float[AnyArray, "S A"]  # expected
     magnitudes: Float[AnyArray, "S A"]  # expected absolute rewards
-    row_sums: Float[AnyArray, "S A"]  # of the normalised probabilities, ending outcomes included
     available: Bool[AnyArray, "S A"]
     live: Bool[AnyArray, "S"]  # not terminal
     initial: Float[AnyArray, "S"]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxbellman.numerics import float64, memory, threads
+from jaxbellman.numerics import float64, host, threads
 from jaxbellman.numerics.arrays import AnyArray, T
 from jaxbellman.numerics.devices import device_for
 
@@ -74,7 +74,7 @@ def in_parts(
         result[span(first)] = compute_part(first)
 
     opening = compute_part(0)
-    result = memory.aligned_empty((*batch, *opening.shape[len(batch) :]), opening.dtype)
+    result = host.empty((*batch, *opening.shape[len(batch) :]), opening.dtype)
     result[span(0)] = opening
     threads.for_each(store_part, range(size, batch[axis], size))
     return jax.device_put(result, device) if float64.enabled() else result

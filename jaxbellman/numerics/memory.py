@@ -1,9 +1,7 @@
-"""How much memory a job may take, and where to put its result."""
+"""How much memory a job may take."""
 
-import math
 from typing import Any
 
-import numpy as np
 import psutil
 
 from jaxbellman.errors import InvalidInputError
@@ -25,11 +23,3 @@ def require(n_bytes: float, what: str, advice: str, device: Any = None) -> None:
         raise InvalidInputError(
             f"{what} needs {n_bytes / 1e9:,.1f} GB, but only {free / 1e9:,.1f} GB is free. {advice}"
         )
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any = float) -> np.ndarray:
-    """JAX adopts a buffer without copying it only if it is aligned to 64 bytes."""
-    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.empty(n_bytes + 64, np.uint8)
-    offset = -buffer.ctypes.data % 64
-    return buffer[offset : offset + n_bytes].view(dtype).reshape(shape)
