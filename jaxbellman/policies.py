@@ -156,7 +156,7 @@ def _dirichlet(
         weights = jnp.where(available, jax.random.exponential(key, available.shape, jnp.float64), 0)
         return weights / total(weights, axis=1)[:, None]
 
-    most = _DRAWN_AT_ONCE // available.size if jax.default_backend() == "cpu" else count
+    most = _DRAWN_AT_ONCE // available.size if device_for().platform == "cpu" else count
     n_tiles = -(-count // max(most, 1)) or 1
     size = -(-count // n_tiles)
     indices = start + jnp.arange(n_tiles * size, dtype=jnp.uint32).reshape(n_tiles, size)

@@ -6,7 +6,6 @@ SCRIPT = """
 import dataclasses
 import jax, numpy as np
 import jaxbellman as jb
-from jaxbellman.evaluation import planning
 from jaxbellman.solvers import hardware
 
 mdp = jb.problems.open_grid(3, 4, 0.2)
@@ -28,7 +27,7 @@ per_shard = jax.shard_map(
 check(jax.jit(per_shard)(sharded))
 
 # As on GPUs, where each shard of the values stays on the device that made it.
-planning.hardware_of = lambda device: hardware.GPU
+hardware.CPU = hardware.GPU
 result = jb.evaluate(jb.problems.open_grid(3, 4, 0.2), sharded, gammas)
 check(result)
 assert len(result.values.devices()) == 4

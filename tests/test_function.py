@@ -56,6 +56,13 @@ def test_values_occupancy_control_and_gradients(build):
     assert slope == pytest.approx(np.diff(nearby)[0] / 2e-6, abs=1e-6)
 
 
+def test_a_backup_with_the_model_as_an_argument(build):
+    actions, values = POLICIES.argmax(-1), np.arange(S) / 8
+    chains, rewards = oracle.chain_of(*numpy_arrays(), actions)
+    found = jax.jit(jb.bellman)(build(step), actions, 0.5, values)
+    assert_allclose(found, rewards + 0.5 * chains @ values, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
