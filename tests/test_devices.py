@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 SCRIPT = """
-import dataclasses
 import jax, numpy as np
 import jaxbellman as jb
 from jaxbellman.solvers import hardware
