@@ -34,7 +34,7 @@ def weighted(
     size = planning.tile_for_products(context, batch)
     tile = size * -(-planning.for_tiles(context, batch).tile // size)
 
-    def for_tile(own: tuple[Batch, tuple[Values, Values]]) -> Array:
+    def for_tile(own: tuple[Batch, list[Values]]) -> Array:
         group, large = own
 
         @recomputed
@@ -45,8 +45,9 @@ def weighted(
 
         return tiles.map_tiles(for_part, (tiles.to_tiles(group, size), jnp.arange(0, tile, size)))
 
-    groups = tiles.in_groups(batch._replace(starts=None), tile)
-    sums = tiles.map_tiles(for_tile, (groups, tiles.values_to_tiles((values, weights), tile)))
+    groups = jax.tree.map(lambda array: tiles.in_groups(array, tile), batch._replace(starts=None))
+    large = [tiles.values_to_tiles(array, tile) for array in (values, weights)]
+    sums = tiles.map_tiles(for_tile, (groups, large))
     return sums.reshape(-1, values.shape[1])[: len(values)]
 
 

@@ -88,29 +88,27 @@ def _average(model: Tables, policies: Array, per_pair: Array) -> Array:
 
 def to_tiles(batch: Batch, tile: int) -> Batch:
     """Each array from [N, ...] to [tiles, ..., tile], but sources and starts as values are."""
-    by_policy = in_groups(batch._replace(sources=None, starts=None), tile)
-    sources, starts = values_to_tiles((batch.sources, batch.starts), tile)
-    lanes = jax.tree.map(lambda array: namespace(array).moveaxis(array, 1, -1), by_policy)
-    return lanes._replace(sources=sources, starts=starts)
+
+    def split(name: str, array: AnyArray) -> AnyArray:
+        if array is None:
+            return None
+        if name in ("sources", "starts"):
+            return values_to_tiles(array, tile)
+        return in_groups(array, tile).transpose(0, *range(2, array.ndim + 1), 1)
+
+    return Batch(*map(split, batch._fields, batch))
 
 
-def values_to_tiles(arrays: T, tile: int) -> T:
-    """Each from [N, G, S] to [tiles, S, tile, G], as the solvers have them."""
-    return jax.tree.map(
-        lambda array: array.astype(float, copy=False).transpose(0, 3, 1, 2), in_groups(arrays, tile)
-    )
+def values_to_tiles(values: Float[AnyArray, "N G S"], tile: int) -> Float[AnyArray, "_ S tile G"]:
+    return in_groups(values, tile).astype(float, copy=False).transpose(0, 3, 1, 2)
 
 
-def in_groups(arrays: T, size: int) -> T:
-    """Each from [N, ...] to [groups, size, ...]. The last member fills up the last group."""
-
-    def split(array: AnyArray) -> AnyArray:
-        if len(array) % size:
-            padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
-            array = namespace(array).pad(array, padding, mode="edge")
-        return array.reshape(-1, size, *array.shape[1:])
-
-    return jax.tree.map(split, arrays)
+def in_groups(array: AnyArray, size: int) -> AnyArray:
+    """From [N, ...] to [groups, size, ...]. The last member fills up the last group."""
+    if len(array) % size:
+        padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
+        array = namespace(array).pad(array, padding, mode="edge")
+    return array.reshape(-1, size, *array.shape[1:])
 
 
 def over_tiles(
