@@ -104,6 +104,11 @@ def _slack(model: Tables, values: Float[Array, "S G"], careful: bool) -> Float[A
     return roundings * UNIT_ROUNDOFF * (model.magnitudes[..., None] + 2 * largest_magnitude(values))
 
 
+def _largest(by_pair: Float[Array, "S A G"]) -> Float[Array, "G"]:
+    """Over states first: XLA's maximum is slow where few lanes are left."""
+    return jax.lax.optimization_barrier(by_pair.max(axis=0)).max(axis=0)
+
+
 class _Search(NamedTuple):
     policy: Int[Array, "G S"]
     members: Members  # of that policy, with the bound on the distance from the optimum
@@ -135,7 +140,7 @@ def _iterate_policies(context: Context, gammas: Array) -> tuple[Array, Members]:
         # No policy gains more than this in a step, so none gains more than this over 1 - gamma.
         q = _q(model, fixed_gammas, values, careful=True)
         gains = q + _slack(model, values, careful=True) - values[:, None]
-        headroom = jnp.maximum(gains.max(axis=(0, 1)), 0) / (1 - fixed_gammas) * bound.SLACK
+        headroom = jnp.maximum(_largest(gains), 0) / (1 - fixed_gammas) * bound.SLACK
         found = found._replace(
             error=jnp.maximum(found.error, headroom[:, None]), steps=search.members.steps + 1
         )
@@ -171,7 +176,7 @@ def _induct_backward(context: Context, gammas: Array, horizon: int) -> tuple[Arr
         q = _q(model, gammas, values, careful)
         actions = q.argmax(axis=1)
         best = jnp.take_along_axis(q, actions[:, None], axis=1)[:, 0]
-        rounding = constant((q + _slack(model, values, careful) - best[:, None]).max(axis=(0, 1)))
+        rounding = constant(_largest(q + _slack(model, values, careful) - best[:, None]))
         error = (constant(gammas) * error + rounding) * (1 + 1e-15)
         return (best, error), actions.T.astype(jnp.int32)
 
