@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxbellman as jb
+from jaxbellman.model.strips import StripForm
 
 S, A = 12, 2
 P, R = oracle.random_arrays(S, A, 2)
@@ -16,7 +17,7 @@ GAMMAS = np.array([0.5, 0.875, 0.984375])  # exact in float32
 
 def dense_values(transitions, rewards, policy, gammas):
     chain, reward = jnp.einsum("...sa,sat->...st", policy, transitions), (policy * rewards).sum(-1)
-    system = jnp.eye(S) - gammas[:, None, None] * chain[..., None, :, :]
+    system = jnp.eye(len(rewards)) - gammas[:, None, None] * chain[..., None, :, :]
     return jnp.linalg.solve(
         system, jnp.broadcast_to(reward[..., None, :, None], (*system.shape[:-1], 1))
     )[..., 0]
@@ -218,3 +219,22 @@ def test_returns_of_a_batch_that_fills_no_tile(float64):
     visits = jb.occupancy(mdp, policies, gammas, method="sweeps").values
     expected = np.einsum("bg,bgs,bgsa->bsa", weights, visits, q)
     assert_trees_close(jax.jit(jax.grad(objective))(policies), expected, 1e-7)
+
+
+@pytest.mark.once
+def test_a_dense_model_with_many_actions_and_gammas(float64):
+    """Its P_pi is formed in strips, of which the last overlaps."""
+    assert StripForm(131, 8).beats_q(17, 9)
+    policies, gammas = oracle.random_policies((17,), 131, 8), np.linspace(0.1, 0.9, 9)
+    point = (*oracle.random_arrays(131, 8, 3), policies, gammas)
+    weights = np.random.default_rng(0).normal(size=(17, 9, 131))
+
+    def ours(transitions, rewards, *rest):
+        result = jb.evaluate(jb.MDP.from_dense(transitions, rewards), *rest, method="sweeps")
+        return (weights * result.values).sum() + (weights[..., 0] * result.expected_return).sum()
+
+    def exact(*point):
+        values = dense_values(*point)
+        return (weights * values).sum() + (weights[..., 0] * values.mean(-1)).sum()
+
+    assert_trees_close(*(jax.jit(jax.grad(f, range(4)))(*point) for f in (ours, exact)), 1e-7)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from jaxbellman.evaluation import planning, tiles
 from jaxbellman.evaluation.request import Batch, Context
-from jaxbellman.model.chains import Values
+from jaxbellman.model.chains import ChainForm, Values
 from jaxbellman.numerics.arrays import recomputed
 from jaxbellman.operators import backup
 
@@ -18,9 +18,9 @@ def of_batch(
 
     @recomputed
     def for_tile(tile: Batch) -> tuple[Values, None]:
-        return _of_tile(context, tile, tile.starts), None
+        return _of_tile(context, form, tile, tile.starts), None
 
-    size = planning.tile_for_products(context, batch)
+    form, size = planning.for_derivatives(context, batch)
     return tiles.over_tiles(for_tile, batch._replace(starts=values), size)[0]
 
 
@@ -31,7 +31,7 @@ def weighted(
 
     Both arrays are read in the solvers' own tiles, which spares XLA a copy of each.
     """
-    size = planning.tile_for_products(context, batch)
+    form, size = planning.for_derivatives(context, batch)
     tile = size * -(-planning.for_tiles(context, batch).tile // size)
 
     def for_tile(own: tuple[Batch, list[Values]]) -> Array:
@@ -41,7 +41,7 @@ def weighted(
         def for_part(indexed: tuple[Batch, Array]) -> Array:
             part, start = indexed
             values, weights = (jax.lax.dynamic_slice_in_dim(x, start, size, 1) for x in large)
-            return (weights * _of_tile(context, part, values)).sum(axis=0)
+            return (weights * _of_tile(context, form, part, values)).sum(axis=0)
 
         return tiles.map_tiles(for_part, (tiles.to_tiles(group, size), jnp.arange(0, tile, size)))
 
@@ -51,11 +51,11 @@ def weighted(
     return sums.reshape(-1, values.shape[1])[: len(values)]
 
 
-def _of_tile(context: Context, tile: Batch, values: Values) -> Values:
-    model, transposed = context.model, context.options.transposed
-    system, _ = tiles.read_system(model, tile, transposed)
-    if transposed:
-        expected = context.structure.flow_form().build(model, system.policy).expect(values)
+def _of_tile(context: Context, form: ChainForm | None, tile: Batch, values: Values) -> Values:
+    model = context.model
+    system, _ = tiles.read_system(model, tile, context.options.transposed)
+    if form:
+        expected = form.build(model, system.policy).expect(values)
     else:
         # A broadcast whose transpose is a matrix product: XLA's sum over the gammas is far slower.
         chances = system.policy.probabilities[..., None] @ jnp.ones((1, values.shape[-1]))

@@ -7,6 +7,8 @@ import psutil
 
 from jaxbellman.evaluation.request import Batch, Context
 from jaxbellman.model.chains import ChainForm
+from jaxbellman.model.dense import DenseStructure
+from jaxbellman.model.strips import StripForm
 from jaxbellman.numerics import float64, memory, threads
 from jaxbellman.numerics.arrays import power_of_two_above, power_of_two_below
 from jaxbellman.solvers import candidates
@@ -59,6 +61,18 @@ def tile_for_products(context: Context, batch: Batch) -> int:
         else job.hardware.lanes
     )
     return job.tile(job.n_values * context.structure.n_actions, -(-least // job.n_gammas))
+
+
+def for_derivatives(context: Context, batch: Batch) -> tuple[ChainForm | None, int]:
+    """The form and the tile for a backup that is differentiated. With no form it goes through q."""
+    structure, job = context.structure, _job(context, batch.shape(context.options))
+    if context.options.transposed:
+        return structure.flow_form(), tile_for_products(context, batch)
+    if job.hardware.is_host and isinstance(structure, DenseStructure):
+        strips = StripForm(structure.n_states, structure.n_actions)
+        if strips.beats_q(job.n_policies, job.n_gammas):
+            return strips, job.tile(job.n_values, 4 * job.hardware.lanes)
+    return None, tile_for_products(context, batch)
 
 
 def for_series(context: Context, batch: Batch) -> tuple[ChainForm, int]:
