@@ -18,9 +18,11 @@ from jaxbellman.model.chains import ChainForm, MatrixForm
 from jaxbellman.model.mdp import MDP, tables_of
 from jaxbellman.model.policy import Policy, is_valid, read_policy
 from jaxbellman.model.tables import Tables
-from jaxbellman.numerics import float64, memory
+from jaxbellman.numerics import float64, host, memory
 from jaxbellman.numerics.arrays import AnyArray, twice
 from jaxbellman.operators import V, backup, one_bellman
+
+_ZEROS_PER_ENTRY = 8  # that are mapped in the time it takes to compute one
 
 
 def induced_chain(
@@ -43,12 +45,23 @@ def induced_chain(
         )
         return matrices.reshape(whole), rewards
     entries, rewards = float64.call(_induced_chain, mdp.operand, form, policy, as_entries=True)
-    rows, columns, weights = map(np.asarray, entries)
-    # NumPy's zeros cost nothing until they are written to, and nearly all stay as they are.
-    matrices = np.zeros((len(weights), *whole[-2:]))
-    np.add.at(matrices, (np.arange(len(weights))[:, None], rows, columns), weights)
-    matrices = matrices.reshape(whole)
+    matrices = _spread_out(mdp.n_states, *map(np.asarray, entries)).reshape(whole)
     return jax.device_put(matrices) if float64.enabled() else matrices, rewards
+
+
+def _spread_out(
+    n_states: int, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray
+) -> Float[np.ndarray, "B*S*S"]:
+    """From distinct edges. Mapping the pages that they touch is the cost, so all cores do it."""
+    policies = np.arange(len(weights), dtype=np.int64)[:, None]
+    cells, flat = ((policies * n_states + rows) * n_states + columns).ravel(), weights.ravel()
+    matrices = np.zeros(len(weights) * n_states**2)
+
+    def fill(part: slice) -> None:
+        matrices[cells[part]] = flat[part]
+
+    host.for_blocks(fill, len(cells), matrices.size // _ZEROS_PER_ENTRY)
+    return matrices
 
 
 def _explicit_form(mdp: MDP) -> ChainForm:

@@ -45,6 +45,14 @@ def test_the_induced_chain(mdp):
             assert_allclose(found, expected, atol=1e-13)
 
 
+def test_an_induced_chain_that_is_filled_in_several_blocks():
+    mdp, policies = jb.problems.garnet(1200, 2, 3), oracle.random_policies((3,), 1200, 2)
+    state, action, next_state, probability, *_ = mdp.transitions()
+    expected = np.zeros((3, 1200, 1200))
+    np.add.at(expected, (slice(None), state, next_state), policies[:, state, action] * probability)
+    assert_allclose(jb.induced_chain(mdp, policies)[0], expected, rtol=0, atol=1e-14)
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_iterate(mdp, in_place, monkeypatch):
     monkeypatch.setattr(batching, "_CACHED_FLOATS", 250)  # one policy at a time
