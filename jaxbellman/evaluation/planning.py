@@ -7,8 +7,6 @@ import psutil
 
 from jaxbellman.evaluation.request import Batch, Context
 from jaxbellman.model.chains import ChainForm
-from jaxbellman.model.dense import DenseStructure
-from jaxbellman.model.strips import StripForm
 from jaxbellman.numerics import float64, memory, threads
 from jaxbellman.numerics.arrays import power_of_two_above, power_of_two_below
 from jaxbellman.solvers import candidates
@@ -68,10 +66,8 @@ def for_derivatives(context: Context, batch: Batch) -> tuple[ChainForm | None, i
     structure, job = context.structure, _job(context, batch.shape(context.options))
     if context.options.transposed:
         return structure.flow_form(), tile_for_products(context, batch)
-    if job.hardware.is_host and isinstance(structure, DenseStructure):
-        strips = StripForm(structure.n_states, structure.n_actions)
-        if strips.beats_q(job.n_policies, job.n_gammas):
-            return strips, job.tile(job.n_values, 4 * job.hardware.lanes)
+    if job.hardware.is_host and (strips := structure.strip_form(job.n_policies, job.n_gammas)):
+        return strips, job.tile(job.n_values, 4 * job.hardware.lanes)
     return None, tile_for_products(context, batch)
 
 

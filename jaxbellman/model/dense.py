@@ -11,6 +11,7 @@ from jaxbellman.model.chains import ChainForm, MatrixForm, MixedForm
 from jaxbellman.model.flows import DenseFlowForm
 from jaxbellman.model.graph import Graph
 from jaxbellman.model.listed import Grouping, ListedStructure
+from jaxbellman.model.strips import StripForm
 from jaxbellman.numerics.arrays import AnyArray, namespace, pytree, total, total_roundings
 from jaxbellman.numerics.blocked import blocked_product, blocked_roundings
 
@@ -75,6 +76,10 @@ class DenseStructure(ListedStructure):
 
     def explicit_form(self, deterministic: bool) -> ChainForm:
         return MatrixForm(self.n_states, 1 if deterministic else self.n_actions)
+
+    def strip_form(self, n_policies: int, n_gammas: int) -> ChainForm | None:
+        strips = StripForm(self.n_states, self.n_actions)
+        return strips if strips.beats_q(n_policies, n_gammas) else None
 
     @functools.cached_property
     def graph(self) -> Graph | None:  # pyright: ignore[reportIncompatibleMethodOverride]

@@ -114,6 +114,10 @@ class Structure(abc.ABC):
     def explicit_form(self, deterministic: bool) -> ChainForm | None:
         """The cheapest way to hold the entries of P_pi, if they can be held."""
 
+    def strip_form(self, n_policies: int, n_gammas: int) -> ChainForm | None:
+        """A way to form P_pi a few rows at a time, if that beats going through q on a CPU."""
+        return None
+
     @property
     @abc.abstractmethod
     def graph(self) -> Graph | None:
